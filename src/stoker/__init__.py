@@ -1,0 +1,1 @@
+"""Stoker serves open language models behind one OpenAI-compatible address."""

@@ -1,0 +1,1 @@
+"""Operations on models, the reconciler and rollouts."""

@@ -1,0 +1,1 @@
+"""How to install, start and question an inference server, without importing it."""

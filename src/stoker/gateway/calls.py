@@ -1,0 +1,53 @@
+"""What every front hands to the gateway, and what it gets back."""
+
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from stoker.spec.keys import Key
+
+
+@dataclass(slots=True)
+class Call:
+    route: str
+    body: bytes
+    # None for a caller who needed no key.
+    key: Key | None = None
+    # Wins over the body's `model`, unless that is one of this model's adapters.
+    model: str | None = None
+    content_type: bytes = b"application/json"
+    request_id: str = ""
+    sticky: bytes | None = None
+    traceparent: bytes | None = None
+    batch: bool = False
+    # Stoker's own checks and probes: not metered, not limited, not counted as a feature's use.
+    internal: bool = False
+    # Go to this replica, whatever its release's share, and never retry elsewhere.
+    replica: str | None = None
+
+
+@dataclass(slots=True)
+class Answer:
+    """An engine's whole reply. Its refusals are answers too; Stoker's own are StokerErrors."""
+
+    status: int
+    body: bytes
+    replica: str
+    content_type: bytes = b"application/json"
+
+
+@dataclass(slots=True)
+class Stream:
+    """A reply as it comes. Each chunk is one or more whole events, or part of a plain body."""
+
+    status: int
+    replica: str
+    content_type: bytes
+    chunks: AsyncIterator[bytes]
+
+
+class Inference(Protocol):
+    async def fetch(self, call: Call) -> Answer: ...
+
+    def stream(self, call: Call) -> AbstractAsyncContextManager[Stream]: ...

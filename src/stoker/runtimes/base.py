@@ -1,0 +1,81 @@
+"""The one interface behind which a machine or a cluster sits."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from stoker.spec.model import Recipe
+from stoker.spec.progress import Progress
+from stoker.spec.release import Needs, Release
+from stoker.spec.table import Endpoint
+
+
+@dataclass(frozen=True)
+class Order:
+    """Everything needed to start one replica."""
+
+    replica: str
+    model: str
+    release: Release
+    token: str
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What a runtime knows of one replica. `exited` means that its whole tree is gone."""
+
+    phase: Literal["pending", "running", "exited"]
+    endpoint: Endpoint | None = None
+    node: str | None = None
+    pid: int | None = None
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Room:
+    """Whether a replica fits `now`, `later` (once others stop or nodes come), or `never`."""
+
+    fits: Literal["now", "later", "never"]
+    reason: str = ""
+
+
+class Runtime(Protocol):
+    async def open(self, epoch: int) -> None:
+        """Take over the replicas that an earlier controller left running."""
+
+    async def prepare(
+        self, model: str, recipe: Recipe, progress: Progress, *, previous: Release | None = None
+    ) -> Release:
+        """Resolve a recipe on a node that could run it: environment, weights and flags.
+
+        What `previous` resolved is kept wherever the recipe still says the same.
+        """
+
+    async def room(self, needs: Needs, *, without: Sequence[str] = ()) -> Room:
+        """Whether a replica would fit, were the replicas in `without` stopped."""
+
+    async def start(self, order: Order) -> None:
+        """Begin a replica and return at once. Repeating an order changes nothing."""
+
+    async def observe(self) -> Mapping[str, Seen]:
+        """Every replica that was started or adopted, and not yet forgotten."""
+
+    async def stop(self, replica: str) -> None:
+        """Begin to end a replica's whole tree."""
+
+    async def forget(self, replica: str) -> None:
+        """Drop an exited replica. Its log stays."""
+
+    async def rest(self, replica: str) -> None:
+        """Put a drained replica in the warm tier."""
+
+    async def wake(self, replica: str) -> None: ...
+
+    async def fetch_adapter(self, replica: str, source: str) -> str:
+        """The adapter's folder on the replica's node."""
+
+    async def log(self, replica: str, offset: int) -> tuple[bytes, int]:
+        """The log from `offset` (negative: from that far before its end), and the next offset."""
+
+    async def close(self) -> None:
+        """Let go. Replicas that were not stopped keep running."""

@@ -1,0 +1,1 @@
+"""The shared vocabulary: no network, no database."""

@@ -1,0 +1,37 @@
+"""The states of models and replicas, and the moves between them."""
+
+from enum import StrEnum
+from typing import Final
+
+
+class ModelState(StrEnum):
+    PREPARING = "preparing"
+    STARTING = "starting"
+    READY = "ready"
+    IDLE = "idle"
+    FAILED = "failed"
+    STOPPED = "stopped"
+    DELETING = "deleting"
+
+
+class ReplicaState(StrEnum):
+    STARTING = "starting"
+    READY = "ready"
+    DRAINING = "draining"
+    WARM = "warm"
+    STOPPING = "stopping"
+    STOPPED = "stopped"
+    FAILED = "failed"
+
+
+_R = ReplicaState
+NEXT: Final[dict[ReplicaState, set[ReplicaState]]] = {
+    _R.STARTING: {_R.READY, _R.STOPPING, _R.FAILED},
+    _R.READY: {_R.DRAINING, _R.STOPPING, _R.FAILED},
+    _R.DRAINING: {_R.READY, _R.WARM, _R.STOPPING, _R.FAILED},
+    _R.WARM: {_R.READY, _R.STOPPING, _R.FAILED},
+    _R.STOPPING: {_R.STOPPED, _R.FAILED},
+    _R.STOPPED: set(),
+    _R.FAILED: set(),
+}
+ENDED: Final = frozenset({_R.STOPPED, _R.FAILED})

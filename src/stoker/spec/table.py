@@ -1,0 +1,100 @@
+"""What the controller tells gateways, and what they tell it.
+
+Both travel through the store as JSON. Gateways outlive an upgrade of Stoker, so fields are only
+ever added, and each has a default.
+"""
+
+from msgspec import Struct, field
+
+from stoker.spec.release import EngineKind, Task
+
+
+class Capabilities(Struct, frozen=True):
+    """What an engine says that it takes: request fields by POST route. Empty means unknown."""
+
+    fields: dict[str, frozenset[str]] = field(default_factory=dict)
+    max_model_len: int | None = None
+
+
+class Endpoint(Struct, frozen=True):
+    """How to reach one engine: `unix:PATH`, or a base URL without `/v1`."""
+
+    address: str
+    token: str | None = None
+    token_env: str | None = None
+
+
+class ReleaseEntry(Struct, frozen=True):
+    id: int
+    kind: EngineKind
+    task: Task
+    served_name: str
+    capabilities: Capabilities = field(default_factory=Capabilities)
+    # The part of client traffic that this release gets. At 0 only pinned calls reach it.
+    share: float = 1.0
+    # A request that fails on a release on trial is retried on one that is not.
+    on_trial: bool = False
+    priority_scheduling: bool = False
+
+
+class ReplicaEntry(Struct, frozen=True):
+    id: str
+    release: int
+    endpoint: Endpoint
+    node: str = "127.0.0.1"
+    adapters: frozenset[str] = frozenset()
+
+
+class ModelEntry(Struct, frozen=True):
+    """A model, with those of its replicas that may be sent requests."""
+
+    name: str
+    releases: tuple[ReleaseEntry, ...] = ()
+    replicas: tuple[ReplicaEntry, ...] = ()
+    aliases: tuple[str, ...] = ()
+    adapters: tuple[str, ...] = ()
+    routes: tuple[str, ...] = ()
+    public: bool = False
+    max_concurrent: int = 256
+    min_replicas: int = 1
+    created: int = 0
+    # Why no replica is on its way. While this is None, requests wait for one.
+    refusal: str | None = None
+
+
+class Table(Struct, frozen=True):
+    version: int = 0
+    models: tuple[ModelEntry, ...] = ()
+
+
+class ModelLoad(Struct):
+    running: int = 0
+    queued: int = 0
+    # Work that is known and not yet queued, such as a batch's remaining rows.
+    backlog: int = 0
+    # Requests since this gateway started. A change shows use between two reports.
+    requests: int = 0
+
+
+class ReplicaLoad(Struct):
+    in_flight: int = 0
+    # Answers since this gateway started. A change is evidence that the engine works.
+    answered: int = 0
+    suspect: bool = False
+
+
+class Outcomes(Struct):
+    """Client requests on one release while its model has a release on trial."""
+
+    requests: int = 0
+    errors: int = 0
+    # The latest successes: seconds per token produced, or per request where none are produced.
+    latencies: list[float] = field(default_factory=list)
+
+
+class Report(Struct):
+    gateway: str
+    table_version: int = 0
+    models: dict[str, ModelLoad] = field(default_factory=dict)
+    replicas: dict[str, ReplicaLoad] = field(default_factory=dict)
+    outcomes: dict[int, Outcomes] = field(default_factory=dict)
