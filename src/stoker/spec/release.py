@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
-from stoker.spec.model import Recipe
+from stoker.spec.model import ModelSpec, Recipe
 
 EngineKind = Literal["vllm", "transformers", "command", "urls"]
 Task = Literal["generate", "embed", "score", "transcribe", "unknown"]
@@ -29,9 +29,45 @@ class Release(BaseModel):
     kind: EngineKind
     engine: str
     packages: tuple[str, ...] = ()
+    # A Hub commit, or a folder's fingerprint.
     commit: str | None = None
+    # The engine's flags: the recipe's, translated, over the defaults that hold on any node.
     args: dict[str, JsonValue] = Field(default_factory=dict)
     task: Task = "unknown"
     served_name: str = "model"
     needs: Needs = Needs()
     notes: tuple[str, ...] = ()
+    # The Python version that `packages` were resolved for.
+    python: str | None = None
+    # The commit's files that the engine reads.
+    files: tuple[str, ...] = ()
+    # The precision that the weights are stored in.
+    stored_dtype: str | None = None
+    # Bytes of KV cache for each rank on a CPU.
+    cpu_cache: int = 0
+
+    @property
+    def priority_scheduling(self) -> bool:
+        return self.args.get("scheduling-policy") == "priority"
+
+    @property
+    def takes_adapters(self) -> bool:
+        return self.args.get("enable-lora") is True
+
+    @property
+    def sleeps(self) -> bool:
+        """Whether the engine itself can give up its GPU memory and take it back."""
+        return self.args.get("enable-sleep-mode") is True
+
+    def lacks(self, spec: ModelSpec) -> bool:
+        """Whether the spec needs a new release although its recipe is the same.
+
+        Adapters and the warm tier each need a flag at launch. Losing the need changes nothing.
+        """
+        if self.kind != "vllm":
+            return False
+        needed = {
+            "enable-lora": bool(spec.adapters),
+            "enable-sleep-mode": spec.replicas.warm > 0 and self.needs.gpus > 0,
+        }
+        return any(wanted and flag not in self.args for flag, wanted in needed.items())

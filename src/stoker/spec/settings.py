@@ -28,6 +28,7 @@ class Settings(BaseSettings):
     cache: Path = Field(default_factory=default_cache, description="Engine environments")
     engine: str = Field("auto", description="Engine for models that name none")
     vllm_cpu_wheels: str | None = Field(None, description="Base URL of vLLM's CPU wheels")
+    media_domains: tuple[str, ...] = Field((), description="Domains engines may fetch media from")
 
     # Runtimes
     ray: str | None = Field(None, description="Address of the Ray cluster to run replicas on")

@@ -1,0 +1,58 @@
+"""The one table of what vLLM has renamed. What an engine takes is asked of it, never assumed."""
+
+from collections.abc import Callable, Mapping
+from typing import Final
+
+from pydantic import JsonValue
+
+# Request fields: the old name, and the object and key that hold its value now.
+REQUEST_FIELDS: Final[Mapping[str, tuple[str, str]]] = {
+    "guided_json": ("structured_outputs", "json"),
+    "guided_regex": ("structured_outputs", "regex"),
+    "guided_choice": ("structured_outputs", "choice"),
+    "guided_grammar": ("structured_outputs", "grammar"),
+    "guided_whitespace_pattern": ("structured_outputs", "whitespace_pattern"),
+    "structural_tag": ("structured_outputs", "structural_tag"),
+}
+
+# Request fields that went with no successor, and whose loss changes no answer.
+RETIRED_FIELDS: Final = frozenset({"guided_decoding_backend"})
+
+# Fields of a message or a delta, in requests and in replies: old name to new.
+MESSAGE_FIELDS: Final[Mapping[str, str]] = {"reasoning_content": "reasoning"}
+
+# Metrics: old name to new.
+METRICS: Final[Mapping[str, str]] = {"vllm:gpu_cache_usage_perc": "vllm:kv_cache_usage_perc"}
+
+Flags = dict[str, JsonValue]
+
+
+def _task(value: JsonValue) -> Flags | None:
+    match value:
+        case "auto" | "generate" | "draft":
+            return {"runner": value}
+        case "transcription":
+            return {"runner": "generate"}
+        case "embed" | "embedding":
+            return {"runner": "pooling", "convert": "embed"}
+        case "classify":
+            return {"runner": "pooling", "convert": "classify"}
+        case "score" | "reward":
+            return {"runner": "pooling"}
+    return None
+
+
+def _structured(key: str) -> Callable[[JsonValue], Flags]:
+    return lambda value: {"structured-outputs-config": {key: value}}
+
+
+# Flags: the old name, and what says the same now. None means that this value has no translation.
+# A flag that went and had an effect is not listed: dropping it is the user's decision.
+FLAGS: Final[Mapping[str, Callable[[JsonValue], Flags | None]]] = {
+    "task": _task,
+    "guided-decoding-backend": _structured("backend"),
+    "guided-decoding-disable-any-whitespace": _structured("disable_any_whitespace"),
+    "guided-decoding-disable-additional-properties": _structured("disable_additional_properties"),
+    "override-pooler-config": lambda value: {"pooler-config": value},
+    "disable-log-requests": lambda value: {} if value else {"enable-log-requests": True},
+}
