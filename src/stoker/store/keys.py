@@ -1,0 +1,72 @@
+"""Keys, stored hashed. A revoked key keeps its row, as proof that a key was once made."""
+
+from collections.abc import Sequence
+
+import msgspec
+import sqlalchemy as sa
+from sqlalchemy import Connection
+
+from stoker.spec.errors import Conflict, NotFound
+from stoker.spec.keys import Key, digest_of
+from stoker.store.database import Database, metadata
+
+keys = sa.Table(
+    "keys",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("digest", sa.Text, nullable=False, unique=True),
+    sa.Column("admin", sa.Boolean, nullable=False),
+    sa.Column("models", sa.JSON(none_as_null=True)),
+    sa.Column("rpm", sa.BigInteger),
+    sa.Column("tpm", sa.BigInteger),
+    sa.Column("concurrent", sa.BigInteger),
+    sa.Column("created", sa.Double, nullable=False),
+    sa.Column("revoked", sa.Boolean, nullable=False),
+)
+
+
+def create(
+    conn: Connection,
+    name: str,
+    secret: str,
+    *,
+    admin: bool = False,
+    models: Sequence[str] | None = None,
+    rpm: int | None = None,
+    tpm: int | None = None,
+    concurrent: int | None = None,
+) -> Key:
+    """A revoked key's name may be used again: that is how a key is rotated."""
+    if conn.scalar(sa.select(keys.c.id).where(keys.c.name == name, ~keys.c.revoked)):
+        raise Conflict(f"A key named {name!r} exists. Revoke it first, or choose another name.")
+    statement = keys.insert().values(
+        name=name,
+        digest=digest_of(secret.encode()),
+        admin=admin,
+        models=None if models is None else list(models),
+        rpm=rpm,
+        tpm=tpm,
+        concurrent=concurrent,
+        created=Database.now(conn),
+        revoked=False,
+    )
+    return msgspec.convert(conn.execute(statement.returning(keys)).mappings().one(), Key)
+
+
+def revoke(conn: Connection, name: str) -> None:
+    live = keys.update().where(keys.c.name == name, ~keys.c.revoked)
+    if not conn.execute(live.values(revoked=True)).rowcount:
+        raise NotFound(f"There is no key named {name!r}. `stoker keys list` shows them.")
+
+
+def every(conn: Connection) -> list[Key]:
+    """Revoked keys too."""
+    rows = conn.execute(sa.select(keys).order_by(keys.c.id)).mappings()
+    return [msgspec.convert(row, Key) for row in rows]
+
+
+def version(conn: Connection) -> int:
+    """Grows with each key that is made or revoked."""
+    changes = sa.func.count() + sa.func.count().filter(keys.c.revoked)
+    return int(conn.execute(sa.select(changes).select_from(keys)).scalar_one())

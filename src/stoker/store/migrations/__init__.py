@@ -1,0 +1,1 @@
+"""Alembic scripts. They only add, because older gateways outlive an upgrade."""

@@ -1,0 +1,66 @@
+"""The table that the controller publishes, and the reports that gateways write back."""
+
+from collections.abc import Sequence
+from typing import Final
+
+import msgspec
+import sqlalchemy as sa
+from sqlalchemy import Connection
+
+from stoker.spec.table import ModelEntry, Report, Table
+from stoker.store.database import Database, insert, metadata
+
+# A gateway that has been silent for longer is taken to be gone.
+HEARD_WITHIN: Final = 15.0
+
+routing = sa.Table(
+    "routing",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
+    sa.Column("version", sa.BigInteger, nullable=False),
+    sa.Column("document", sa.LargeBinary, nullable=False),
+)
+
+gateways = sa.Table(
+    "gateways",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("heard", sa.Double, nullable=False),
+    sa.Column("report", sa.LargeBinary, nullable=False),
+)
+
+
+def publish(conn: Connection, models: Sequence[ModelEntry]) -> int:
+    """Returns the table's version, which moves only when its content does."""
+    document = msgspec.json.encode(models, order="deterministic")
+    conn.execute(
+        routing.update()
+        .where(routing.c.document != document)
+        .values(document=document, version=routing.c.version + 1)
+    )
+    return int(conn.execute(sa.select(routing.c.version)).scalar_one())
+
+
+def load(conn: Connection, unless: int | None = None) -> Table | None:
+    """The table, or None if its version is still `unless`."""
+    row = conn.execute(sa.select(routing).where(routing.c.version != unless)).first()
+    if row is None:
+        return None
+    return Table(row.version, msgspec.json.decode(row.document, type=tuple[ModelEntry, ...]))
+
+
+def report(conn: Connection, news: Report) -> None:
+    values = {"heard": Database.now(conn), "report": msgspec.json.encode(news)}
+    statement = insert(conn, gateways).values(id=news.gateway, **values)
+    conn.execute(statement.on_conflict_do_update(index_elements=["id"], set_=values))
+
+
+def reports(conn: Connection, within: float = HEARD_WITHIN) -> list[Report]:
+    recent = sa.select(gateways.c.report).where(gateways.c.heard > Database.now(conn) - within)
+    return [msgspec.json.decode(document, type=Report) for document in conn.scalars(recent)]
+
+
+def withdraw(conn: Connection, gateway: str) -> None:
+    """A gateway that stops says so, so that no drain waits for it. Long-dead ones go too."""
+    dead = gateways.c.heard < Database.now(conn) - 86_400
+    conn.execute(gateways.delete().where((gateways.c.id == gateway) | dead))

@@ -1,0 +1,62 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from stoker.store import migrate
+from stoker.store.database import Database
+from tests.support.server import Stoker
+
+pytest_plugins = ["tests.support.postgres", "tests.support.real"]
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=50,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("quick")
+
+# The developer's own server and settings must not leak into a test. The cache may be shared.
+for name in [name for name in os.environ if name.startswith("STOKER_")]:
+    if name != "STOKER_CACHE":
+        del os.environ[name]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        marks = {mark.name for mark in item.iter_markers()}
+        if "real" in item.fixturenames:
+            item.add_marker("real")
+            marks.add("real")
+        if marks & {"real", "cluster", "postgres"}:
+            item.add_marker("slow")
+        if marks & {"real", "cluster"} and "timeout" not in marks:
+            item.add_marker(pytest.mark.timeout(900))
+
+
+@pytest.fixture
+def stoker(tmp_path):
+    """A home of its own. Call `start` to serve from it."""
+    with Stoker(tmp_path / "home") as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.postgres)])
+def empty_database(request, tmp_path):
+    if request.param == "sqlite":
+        database = Database(f"sqlite:///{tmp_path}/stoker.db")
+    else:
+        database = Database(request.getfixturevalue("postgres").new_database())
+    yield database
+    database.close()
+
+
+@pytest.fixture
+def database(empty_database, tmp_path):
+    """A migrated store: once SQLite, once PostgreSQL."""
+    migrate.upgrade(empty_database, tmp_path / "backups")
+    return empty_database
