@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from stoker.spec.home import default_cache, default_home
+from stoker.spec.home import Home, default_cache, default_home
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -23,6 +23,10 @@ class Settings(BaseSettings):
     db: str | None = Field(None, description="Database URL; by default SQLite in the home")
     role: Literal["all", "gateway", "controller"] = Field("all", description="What to run")
     no_auth: bool = Field(False, description="Inference needs no key")
+    lease: float = Field(10, ge=1, description="Seconds before a silent leader loses the lead")
+    tls_cert: Path | None = Field(None, description="PEM certificate chain; serves HTTPS")
+    tls_key: Path | None = Field(None, description="PEM private key, if not in `tls_cert`")
+    log_format: Literal["text", "json"] = Field("text", description="Form of the server's log")
 
     # Engines
     cache: Path = Field(default_factory=default_cache, description="Engine environments")
@@ -46,3 +50,7 @@ class Settings(BaseSettings):
     # Batches
 
     # Compatibility
+
+    @property
+    def database_url(self) -> str:
+        return self.db or f"sqlite:///{Home(self.home).database}"
