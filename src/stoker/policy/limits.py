@@ -1,0 +1,65 @@
+"""A key's limits on requests, tokens and concurrency, across all gateways."""
+
+import math
+
+from stoker.spec.errors import RateLimited
+from stoker.spec.keys import Key
+
+
+class KeyLimiter:
+    """Two leaky buckets, each holding a minute's allowance, and a count of open requests.
+
+    Tokens are known only at a request's end, so a key may overdraw; it then waits out its debt.
+    """
+
+    __slots__ = ("_at", "_requests", "_tokens", "elsewhere", "key", "open")
+
+    def __init__(self, key: Key) -> None:
+        self.key = key
+        self.open = 0
+        self.elsewhere = 0
+        self._requests = 0.0
+        self._tokens = 0.0
+        self._at = -math.inf
+
+    def admit(self, now: float) -> None:
+        """Count a request, or raise RateLimited and count nothing. Pair it with `finish`."""
+        key = self.key
+        if key.concurrent is not None and self.open + self.elsewhere >= key.concurrent:
+            raise self._refusal(f"{key.concurrent:,} concurrent requests", 1)
+        self._leak(now)
+        if key.rpm is not None and (excess := self._requests + 1 - key.rpm) > 0:
+            raise self._refusal(f"{key.rpm:,} requests per minute (rpm)", _wait(excess, key.rpm))
+        if key.tpm is not None and (excess := self._tokens + 1 - key.tpm) > 0:
+            raise self._refusal(f"{key.tpm:,} tokens per minute (tpm)", _wait(excess, key.tpm))
+        self._requests += 1
+        self.open += 1
+
+    def finish(self, tokens: int, now: float) -> None:
+        self._leak(now)
+        self._tokens += tokens
+        self.open -= 1
+
+    def absorb(self, requests: int, tokens: int, open_now: int, now: float) -> None:
+        """Add what the other gateways have used since the last call, and what they have open."""
+        self._leak(now)
+        self._requests += requests
+        self._tokens += tokens
+        self.elsewhere = open_now
+
+    def _leak(self, now: float) -> None:
+        minutes = max(0.0, now - self._at) / 60
+        self._at = max(now, self._at)
+        rpm, tpm = self.key.rpm, self.key.tpm
+        self._requests = max(0.0, self._requests - minutes * rpm) if rpm else 0.0
+        self._tokens = max(0.0, self._tokens - minutes * tpm) if tpm else 0.0
+
+    def _refusal(self, limit: str, wait: float) -> RateLimited:
+        return RateLimited(
+            f"The key '{self.key.name}' is at its limit of {limit}. Try again in {wait:.0f} s.",
+            retry_after=wait,
+        )
+
+
+def _wait(excess: float, per_minute: int) -> float:
+    return math.floor(60 * excess / per_minute) + 1 if per_minute else 60

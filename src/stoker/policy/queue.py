@@ -1,0 +1,141 @@
+"""Where requests wait for a replica: bounded, fair between keys, interactive before batch."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from stoker.spec.errors import Unavailable
+
+T = TypeVar("T")
+
+
+@dataclass(slots=True, eq=False)
+class Ticket(Generic[T]):
+    item: T
+    lane: Hashable
+    key: Hashable
+    size: int
+    batch: bool
+
+
+@dataclass(slots=True)
+class _Holding(Generic[T]):
+    """What one key has waiting in one lane, oldest first."""
+
+    tickets: OrderedDict[Ticket[T], None] = field(default_factory=OrderedDict)
+    size: int = 0
+
+
+class FairQueue(Generic[T]):
+    """One gateway's waiters. A lane holds those who wait for the same replicas."""
+
+    def __init__(self, max_count: int, max_bytes: int) -> None:
+        self.max_count = max_count
+        self.max_bytes = max_bytes
+        self.count = 0
+        self.size = 0
+        # By lane and class, the keys in the order of their turns.
+        self._turns: dict[tuple[Hashable, bool], OrderedDict[Hashable, _Holding[T]]] = {}
+        self._depth: dict[Hashable, int] = {}
+
+    def depth(self, lane: Hashable) -> int:
+        return self._depth.get(lane, 0)
+
+    def push(
+        self, item: T, lane: Hashable, key: Hashable, size: int, batch: bool = False
+    ) -> tuple[Ticket[T], list[T]]:
+        """Add a waiter. Also returns those who lost their place to it, and must be refused.
+
+        When the queue is full, the newest waiters of whoever holds the most give way, batch work
+        first. If that is the newcomer's own key, it raises `full()` and nothing changes.
+        """
+        ticket = Ticket(item, lane, key, size, batch)
+        crowded = self.count >= self.max_count or self.size + size > self.max_bytes
+        displaced = self._displaced_by(ticket) if crowded else []
+        for other in displaced:
+            self.remove(other)
+        turns = self._turns.setdefault((lane, batch), OrderedDict())
+        holding = turns.get(key) or turns.setdefault(key, _Holding())
+        holding.tickets[ticket] = None
+        self._account(holding, ticket, 1)
+        return ticket, [other.item for other in displaced]
+
+    def pop(self, lane: Hashable, ready: Callable[[T], bool] | None = None) -> T | None:
+        """Take the waiter whose turn it is, passing over those that are not `ready`."""
+        for batch in (False, True):
+            turns = self._turns.get((lane, batch))
+            if turns is None:
+                continue
+            for key, holding in turns.items():
+                for ticket in holding.tickets:
+                    if ready is None or ready(ticket.item):
+                        turns.move_to_end(key)
+                        self.remove(ticket)
+                        return ticket.item
+        return None
+
+    def remove(self, ticket: Ticket[T]) -> None:
+        """Forget a waiter, if it is still here."""
+        place = ticket.lane, ticket.batch
+        turns = self._turns.get(place)
+        if not turns or not (holding := turns.get(ticket.key)) or ticket not in holding.tickets:
+            return
+        del holding.tickets[ticket]
+        self._account(holding, ticket, -1)
+        if not holding.tickets:
+            del turns[ticket.key]
+            if not turns:
+                del self._turns[place]
+
+    def full(self) -> Unavailable:
+        return Unavailable(
+            f"The gateway's queue is full: it holds at most {self.max_count:,} waiting requests "
+            f"and {self.max_bytes:,} bytes of them. Try again shortly, or add replicas.",
+            code="queue_full",
+            retry_after=1,
+        )
+
+    def _account(self, holding: _Holding[T], ticket: Ticket[T], sign: int) -> None:
+        holding.size += sign * ticket.size
+        self.size += sign * ticket.size
+        self.count += sign
+        if depth := self._depth.pop(ticket.lane, 0) + sign:
+            self._depth[ticket.lane] = depth
+
+    def _displaced_by(self, ticket: Ticket[T]) -> list[Ticket[T]]:
+        excess = self.size + ticket.size - self.max_bytes
+
+        def weight(holding: _Holding[T]) -> int:
+            return holding.size if excess > 0 else len(holding.tickets)
+
+        own = self._turns.get((ticket.lane, ticket.batch), OrderedDict()).get(ticket.key)
+        claim = ticket.batch, (weight(own) if own else 0) + (ticket.size if excess > 0 else 1)
+        rivals = [
+            (rank, holding)
+            for (_, batch), turns in self._turns.items()
+            for holding in turns.values()
+            if (rank := (batch, weight(holding))) > claim
+        ]
+        rivals.sort(key=lambda rival: rival[0], reverse=True)
+        displaced, freed = [], 0
+        for (batch, held), holding in rivals:
+            for other in reversed(holding.tickets):
+                if (batch, held) <= claim:
+                    break
+                displaced.append(other)
+                freed += other.size
+                held -= other.size if excess > 0 else 1
+                if freed >= excess:
+                    return displaced
+        raise self.full()
+
+
+def batch_limit(max_concurrent: int, interactive: bool) -> int:
+    """How full batch work may make a replica.
+
+    A running row is never interrupted, so some room is always kept for a request that arrives,
+    and more while `interactive` requests have been seen lately.
+    """
+    return max(1, max_concurrent - math.ceil(max_concurrent / (4 if interactive else 16)))
