@@ -6,6 +6,7 @@ from pydantic import BaseModel, Field, JsonValue
 
 from stoker.spec.lifecycles import ModelState, ReplicaState
 from stoker.spec.model import ModelSpec
+from stoker.spec.release import Task
 
 
 class StepView(BaseModel):
@@ -41,12 +42,15 @@ class ModelView(BaseModel):
     commit: str | None
     replicas: list[ReplicaView] = Field(description="Those that have not ended")
     release: int | None = Field(None, description="The id of the current release")
+    task: Task | None = None
     wanted: int = Field(0, description="The replicas that its load and bounds call for")
     queued: int = 0
     adapters: list[AdapterView] = Field(default_factory=list)
     step: StepView | None = None
     notes: list[str] = Field([], description="What Stoker chose for this release, and why")
     error: str | None = Field(None, description="The last failure, kept after recovery")
+    error_param: str | None = Field(None, description="The field of the spec at fault")
+    failures: int = Field(0, description="Attempts in a row that gave no ready replica")
     permanent: bool = Field(False, description="It failed in a way that only a new spec mends")
     rollout: int | None = Field(None, description="The id of the rollout in progress")
     settled: bool = Field(False, description="The last change has taken effect, or has failed")
