@@ -1,0 +1,113 @@
+"""The kinds of value in a model's spec, each with its check."""
+
+import json
+import re
+import shlex
+from collections.abc import Mapping
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from pydantic import BeforeValidator, JsonValue
+
+from stoker.spec.errors import BadInput
+from stoker.spec.flags import check_flag, merge_args, parse_flags
+from stoker.spec.names import check_name
+from stoker.spec.strict import Mistake, checked, refuse
+from stoker.spec.values import has_variable
+
+
+def _word(text: str) -> str:
+    if "\0" in text:
+        raise BadInput("This holds a zero byte, which no program can be given.")
+    return text
+
+
+def _text(text: str) -> str:
+    if not text.strip():
+        raise BadInput("This is empty.")
+    return _word(text.strip())
+
+
+def _variable(name: str) -> str:
+    # The value is not shown: people paste the secret itself here.
+    if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+        raise BadInput("Expected the name of an environment variable, such as HOSTED_KEY.")
+    return name
+
+
+def _route(route: str) -> str:
+    if not re.fullmatch(r"/[\w.~:@+/-]*", route, re.ASCII) or {".", ".."} & set(route.split("/")):
+        raise BadInput(f"{route[:80]!r} is not a route. Write a plain path, such as /infill.")
+    return route
+
+
+def _url(url: str) -> str:
+    url = _text(url)
+    if has_variable(url):
+        return url
+    wrong = BadInput("Expected an address such as http://10.0.0.5:8000, with no query.")
+    try:
+        parts = urlsplit(url)
+        reachable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        raise wrong from None
+    if not reachable or parts.query or parts.fragment or re.search(r"\s", url):
+        raise wrong
+    if parts.username is not None:
+        raise BadInput("A password here would be stored. Name its variable in `api_key_env`.")
+    return url
+
+
+def _pattern(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except (re.error, RecursionError, OverflowError) as error:
+        raise BadInput(f"This is not a regular expression: {error}.") from None
+    return pattern
+
+
+def _args(given: Any) -> Any:
+    if isinstance(given, str | list):
+        try:
+            given = parse_flags([str(word) for word in _split(given)])
+        except BadInput as error:
+            raise ValueError(error.message) from None
+    if not isinstance(given, Mapping):
+        return given
+    args: dict[str, Any] = {}
+    mistakes = []
+    for flag, value in given.items():
+        try:
+            name = check_flag(str(flag), value)
+            if name in args or f"no-{name}" in args or name.removeprefix("no-") in args:
+                raise BadInput(f"--{name.removeprefix('no-')} is given twice.")
+            args[name] = json.loads(json.dumps(value, allow_nan=False))
+        except BadInput as error:
+            mistakes.append(Mistake((str(flag),), error.message))
+        except (ValueError, TypeError, RecursionError):
+            mistakes.append(Mistake((str(flag),), "This value cannot be written as JSON."))
+    if mistakes:
+        refuse(mistakes)
+    return merge_args({}, args)
+
+
+def _split(value: Any) -> Any:
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | Mapping) else value
+
+
+# One item may be written without its brackets.
+OneOrMore = BeforeValidator(_listed)
+
+Name = Annotated[str, checked(check_name)]
+Text = Annotated[str, checked(_text)]
+Word = Annotated[str, checked(_word)]
+Variable = Annotated[str, checked(_variable)]
+Route = Annotated[str, checked(_route)]
+Url = Annotated[str, checked(_url)]
+Pattern = Annotated[str, checked(_pattern)]
+Args = Annotated[dict[str, JsonValue], BeforeValidator(_args)]
+Command = Annotated[tuple[Word, ...], BeforeValidator(_split)]

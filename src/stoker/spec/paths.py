@@ -1,0 +1,65 @@
+"""Making a spec's relative paths absolute, so that the server finds what its author meant."""
+
+import os
+from pathlib import Path
+from typing import Final, TypeVar, cast
+
+from stoker.spec.model import ModelSpec
+
+T = TypeVar("T")
+
+_EXPLICIT: Final = ("./", "../", "~/")
+
+
+def absolute(spec: ModelSpec, base: Path) -> ModelSpec:
+    """The spec with its paths taken from `base`: the config file's folder, or the current one."""
+    update: dict[str, object] = {
+        "adapters": {name: _folder(source, base) for name, source in spec.adapters.items()}
+    }
+    if spec.source:
+        update["source"] = _folder(spec.source, base)
+        update["engine"] = absolute_engine(spec.engine, base)
+        update["args"] = {flag: absolute_value(value, base) for flag, value in spec.args.items()}
+        update["env"] = {
+            name: joined(value, base) if value.startswith(_EXPLICIT) else value
+            for name, value in spec.env.items()
+        }
+    if spec.command:
+        update["cwd"] = joined(spec.cwd or ".", base)
+    return spec.model_copy(update=update)
+
+
+def absolute_engine(engine: str, base: Path) -> str:
+    return joined(engine, base) if "/" in engine or engine.startswith((".", "~")) else engine
+
+
+def absolute_value(value: T, base: Path) -> T:
+    """A flag's value is a path if it is spelled as one, or has a dot or slash and is there."""
+    if isinstance(value, list):
+        return cast(T, [absolute_value(item, base) for item in value])
+    if isinstance(value, dict):
+        return cast(T, {key: absolute_value(item, base) for key, item in value.items()})
+    if isinstance(value, str) and (
+        value.startswith(_EXPLICIT) or ({".", "/"} & set(value) and _exists(base / value))
+    ):
+        return cast(T, joined(value, base))
+    return value
+
+
+def joined(path: str, base: Path) -> str:
+    if path.startswith("${"):
+        return path
+    # Links are kept: a folder called `current` should follow its link at the next release.
+    return os.path.normpath(base.absolute() / os.path.expanduser(path))  # noqa: PTH111
+
+
+def _folder(source: str, base: Path) -> str:
+    """A Hub id looks like a relative path, so a folder that is there and has files wins."""
+    is_path = source.startswith((".", "~", "/")) or source.count("/") > 1
+    is_path = is_path or (_exists(base / source) and any((base / source).glob("*.*")))
+    return joined(source, base) if is_path else source
+
+
+def _exists(path: Path) -> bool:
+    # Unlike `Path.exists`, this takes text that is too long for a path, such as a template.
+    return os.path.exists(path)  # noqa: PTH110
