@@ -37,6 +37,7 @@ class Settings(BaseSettings):
     # Runtimes
     ray: str | None = Field(None, description="Address of the Ray cluster to run replicas on")
     orphan_grace: float = Field(60, gt=0, description="Seconds an engine waits to be adopted")
+    locks: Path = Field(Path("/tmp/stoker-locks"), description="Locks on cores, GPUs and ports")
 
     # Control
     drain_timeout: float = Field(300, ge=0, description="Seconds open requests get to finish")
@@ -52,5 +53,5 @@ class Settings(BaseSettings):
     # Compatibility
 
     @property
-    def database_url(self) -> str:
-        return self.db or f"sqlite:///{Home(self.home).database}"
+    def database_url(self) -> str | Path:
+        return self.db or Home(self.home).database

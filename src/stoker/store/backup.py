@@ -61,7 +61,7 @@ def load(path: Path, conn: sa.Connection) -> None:
     tables = _tables(conn)
     for table in reversed(tables):
         conn.execute(table.delete())
-    with closing(Database(f"sqlite:///{path}")) as file, file.read() as source:
+    with closing(Database(path)) as file, file.read() as source:
         _copy_rows(source, conn, tables)
     if conn.dialect.name == "postgresql":
         for table in tables:
@@ -85,7 +85,7 @@ def _write_copy(conn: sa.Connection, path: Path) -> None:
         )
         sa.Table(table.name, portable, *columns)
     try:
-        with closing(Database(f"sqlite:///{path}")) as file, file.write() as copy:
+        with closing(Database(path)) as file, file.write() as copy:
             portable.create_all(copy)
             _copy_rows(conn, copy, portable.sorted_tables)
     except StoreDown as error:

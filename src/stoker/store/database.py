@@ -36,8 +36,8 @@ class Deposed(StokerError):
 
 
 class Database:
-    def __init__(self, url: str) -> None:
-        self.url = _parse(url)
+    def __init__(self, url: str | Path) -> None:
+        self.url = _file(url) if isinstance(url, Path) else _parse(url)
         self.path = Path(self.url.database or "") if self.url.drivername == "sqlite" else None
         self.engine = _sqlite(self.url) if self.path else _postgres(self.url)
         self._listeners: list[Callable[[], None]] = []
@@ -135,8 +135,12 @@ def _parse(text: str) -> sa.URL:
     if backend in ("postgres", "postgresql"):
         return url.set(drivername="postgresql+psycopg")
     if backend == "sqlite" and url.database and url.database != ":memory:":
-        return sa.URL.create("sqlite", database=str(Path(url.database).expanduser().absolute()))
+        return _file(Path(url.database))
     raise BadInput(f"Stoker cannot keep its state in this {backend} database. {wanted}")
+
+
+def _file(path: Path) -> sa.URL:
+    return sa.URL.create("sqlite", database=str(path.expanduser().absolute()))
 
 
 def _sqlite(url: sa.URL) -> sa.Engine:
