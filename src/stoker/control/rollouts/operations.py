@@ -1,0 +1,99 @@
+"""Upgrades, rollbacks and their history. They use only the store, so they work in any role."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from sqlalchemy import Connection
+
+from stoker.control.declaring import require_quiet, require_running
+from stoker.control.rollouts.requests import begin
+from stoker.spec.errors import BadInput, Conflict
+from stoker.spec.flags import merge_args
+from stoker.spec.model import parse_spec
+from stoker.spec.rollouts import History, ReleaseView, RolloutView, Upgrade
+from stoker.store import models, releases, rollouts
+from stoker.store.database import Database
+from stoker.store.models import ModelRow
+
+
+class RolloutOperations:
+    """Each change returns once it is stored. Follow it with `rollout` until `ended` is set."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def upgrade(self, name: str, upgrade: Upgrade) -> RolloutView:
+        if upgrade.check_only and upgrade.force:
+            raise BadInput("--check-only changes nothing, so --force has nothing to override.")
+        with self._change(name) as (conn, row):
+            named = upgrade.model_dump(include={"engine", "revision"}, exclude_none=True)
+            args = merge_args(row.spec.args, upgrade.args, upgrade.unset)
+            spec = parse_spec({**row.spec.model_dump(mode="json"), **named, "args": args})
+            refresh = (
+                set(named) if named or upgrade.args or upgrade.unset else {"engine", "revision"}
+            )
+            if "==" in spec.engine:
+                refresh.discard("engine")
+            id = begin(conn, row, spec, Database.now(conn), upgrade, refresh=sorted(refresh))
+            models.update(conn, name, rollout=id)
+            return rollouts.view(conn, id)
+
+    def rollback(self, name: str, *, in_place: bool = False, force: bool = False) -> RolloutView:
+        """Return to the release that served before this one, exactly as it was frozen."""
+        with self._change(name) as (conn, row):
+            previous = releases.previous(conn, name)
+            if previous is None:
+                raise Conflict(f"{name} has had no other release, so there is none to go back to.")
+            spec = models.with_recipe(row.spec, previous.release.recipe)
+            options = Upgrade(in_place=in_place, force=force)
+            id = begin(conn, row, spec, Database.now(conn), options, back_to=previous)
+            models.update(conn, name, rollout=id)
+            return rollouts.view(conn, id)
+
+    def rollout(self, id: int) -> RolloutView:
+        with self._database.read() as conn:
+            return rollouts.view(conn, id)
+
+    def cancel(self, id: int) -> RolloutView:
+        """Have a running rollout undone."""
+        with self._database.write() as conn:
+            view = rollouts.view(conn, id)
+            if view.ended is not None:
+                raise Conflict(f"Rollout {id} has already ended as {view.state}.")
+            rollouts.cancel(conn, id)
+        return view
+
+    def history(self, name: str) -> History:
+        with self._database.read() as conn:
+            row = models.get(conn, name)
+            rows = releases.of_model(conn, name)
+            previous = releases.previous(conn, name)
+            views = rollouts.of_model(conn, name)
+        status: dict[int | None, Any] = {
+            **{each.id: "unused" if each.turn is None else "retired" for each in rows},
+            **{view.new_release: "candidate" for view in views if view.ended is None},
+            **({previous.id: "previous"} if previous else {}),
+            row.release: "current",
+        }
+        listed = [
+            ReleaseView(
+                id=each.id,
+                engine=each.release.engine,
+                commit=each.release.commit,
+                args=each.release.args,
+                created=each.created,
+                status=status[each.id],
+            )
+            for each in rows
+        ]
+        return History(model=name, releases=listed, rollouts=views)
+
+    @contextmanager
+    def _change(self, name: str) -> Iterator[tuple[Connection, ModelRow]]:
+        with self._database.write() as conn:
+            row = models.get(conn, name)
+            require_running(row)
+            require_quiet(row)
+            yield conn, row
+        self._database.changed()

@@ -1,0 +1,61 @@
+"""Storing a request for a change of release. A controller takes it from there."""
+
+from collections.abc import Iterable
+from typing import Final
+
+from sqlalchemy import Connection
+
+from stoker.control.edits import differences
+from stoker.control.rollouts import changes
+from stoker.spec.errors import Conflict
+from stoker.spec.model import ModelSpec
+from stoker.spec.rollouts import RolloutView, Stage, StageView, Upgrade
+from stoker.store import events, models, releases, rollouts
+from stoker.store.models import ModelRow
+from stoker.store.releases import ReleaseRow
+
+WILL_WAIT: Final = (
+    "Requests will wait while the new release starts and is checked, as no replica is left to "
+    "serve them. If it fails, the old release comes back and answers them."
+)
+
+
+def begin(
+    conn: Connection,
+    row: ModelRow,
+    spec: ModelSpec,
+    now: float,
+    options: Upgrade | None = None,
+    *,
+    refresh: Iterable[str] = (),
+    back_to: ReleaseRow | None = None,
+) -> int:
+    """Returns the rollout's id, which the caller puts in the model's row."""
+    if row.release is None:
+        raise Conflict(f"{row.name} has no release yet. Change it with `deploy` or `apply`.")
+    options = options or Upgrade()
+    view = RolloutView(
+        id=0,
+        model=row.name,
+        kind="rollback" if back_to else "upgrade",
+        stages=[StageView(stage=Stage.PREPARE, started=now)],
+        old_release=row.release,
+        changes=differences(row.spec, models.with_recipe(row.spec, spec)),
+        in_place=options.in_place,
+        check_only=options.check_only,
+        force=options.force,
+        created=now,
+    )
+    if back_to:
+        old = releases.get(conn, row.release).release
+        view.new_release = back_to.id
+        view.changes = changes.between(old, back_to.release)
+    if options.in_place and row.wanted <= 1 and not spec.urls:
+        view.notes.append(WILL_WAIT)
+    view = rollouts.add(conn, view, spec, refresh)
+    fields = ", ".join(change.field for change in view.changes) or "what has moved"
+    forced = ", with --force" if view.force else ""
+    events.add(
+        conn, now, f"Rollout {view.id} ({view.kind}) began: {fields}{forced}", model=row.name
+    )
+    return view.id
