@@ -18,6 +18,10 @@ class Order:
     model: str
     release: Release
     token: str
+    # Which of a `urls` release's addresses this replica stands for.
+    url: str | None = None
+    # How many replicas may come to share the machine's cores, this one included.
+    peers: int = 1
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,9 @@ class Runtime(Protocol):
         """Put a drained replica in the warm tier."""
 
     async def wake(self, replica: str) -> None: ...
+
+    async def cpu_seconds(self, replica: str) -> float | None:
+        """Processor time of the replica's tree, which tells a busy engine from a stuck one."""
 
     async def fetch_adapter(self, replica: str, source: str) -> str:
         """The adapter's folder on the replica's node."""

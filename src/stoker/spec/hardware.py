@@ -4,9 +4,12 @@ from msgspec import Struct
 
 
 class Gpu(Struct, frozen=True):
+    # As CUDA_VISIBLE_DEVICES names it, in PCI order.
     id: str
     name: str
     memory: int
+    # The same in every container and job, where `id` is not.
+    uuid: str = ""
 
 
 class Hardware(Struct, frozen=True):
@@ -15,6 +18,8 @@ class Hardware(Struct, frozen=True):
     memory: int
     cpu_flags: frozenset[str] = frozenset()
     gpus: tuple[Gpu, ...] = ()
+    # Under a CPU quota `cores` is a count of time, not a set of one's own, so nothing is pinned.
+    quota: bool = False
 
 
 class Slot(Struct, frozen=True):
