@@ -7,6 +7,7 @@ from pydantic import Field
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from stoker.spec.home import Home, default_cache, default_home
+from stoker.spec.values import Duration, Size
 
 MIB = 1 << 20
 GIB = 1 << 30
@@ -46,7 +47,16 @@ class Settings(BaseSettings):
 
     # Gateway
     sync_interval: float = Field(0.5, gt=0, description="Seconds between a gateway's store syncs")
-    max_body: int = Field(64 * MIB, gt=0, description="Bytes in a request body")
+    max_body: Size = Field(64 * MIB, gt=0, description="Bytes in a request body")
+    max_depth: int = Field(256, gt=0, le=800, description="Levels of nesting in a JSON body")
+    max_queued: int = Field(10_000, ge=0, description="Requests that may wait in one gateway")
+    max_queued_bytes: Size = Field(GIB, ge=0, description="Bytes of the bodies that wait")
+    max_resume_bytes: Size = Field(4 * MIB, ge=0, description="Bytes kept to resume one stream")
+    queue_timeout: Duration = Field(600, gt=0, description="Seconds a request waits for a replica")
+    stall_timeout: Duration = Field(20, gt=0, description="Seconds before a frozen engine is left")
+    reader_timeout: Duration = Field(60, gt=0, description="Seconds a client may stop reading")
+    coalesce: Duration = Field(0.025, ge=0, description="Seconds between a busy gateway's reads")
+    coalesce_above: int = Field(64, ge=0, description="Open streams above which a gateway is busy")
 
     # Batches
 

@@ -92,9 +92,18 @@ class Outcomes(Struct):
     latencies: list[float] = field(default_factory=list)
 
 
+class KeyLoad(Struct):
+    """A limited key's use of one gateway. Requests and tokens count from the gateway's start."""
+
+    requests: int = 0
+    tokens: int = 0
+    open: int = 0
+
+
 class Report(Struct):
     gateway: str
     table_version: int = 0
     models: dict[str, ModelLoad] = field(default_factory=dict)
     replicas: dict[str, ReplicaLoad] = field(default_factory=dict)
     outcomes: dict[int, Outcomes] = field(default_factory=dict)
+    keys: dict[int, KeyLoad] = field(default_factory=dict)
