@@ -1,0 +1,1 @@
+"""Measurements of Stoker beside its peers. `python -m benchmarks` runs them all."""
