@@ -41,6 +41,9 @@ class Release(BaseModel):
     python: str | None = None
     # The commit's files that the engine reads.
     files: tuple[str, ...] = ()
+    # False for a base model that has no chat template.
+    chats: bool = True
+    on_gpu: bool = False
     # The precision that the weights are stored in.
     stored_dtype: str | None = None
     # Bytes of KV cache for each rank on a CPU.
@@ -68,6 +71,6 @@ class Release(BaseModel):
             return False
         needed = {
             "enable-lora": bool(spec.adapters),
-            "enable-sleep-mode": spec.replicas.warm > 0 and self.needs.gpus > 0,
+            "enable-sleep-mode": spec.replicas.warm > 0 and self.on_gpu,
         }
-        return any(wanted and flag not in self.args for flag, wanted in needed.items())
+        return any(wanted and flag not in self.args | spec.args for flag, wanted in needed.items())

@@ -1,0 +1,110 @@
+"""What Stoker itself asks of a running engine."""
+
+import re
+from typing import Any
+
+from stoker.engines.http import NotListening, Reply, request
+from stoker.engines.probe import probe
+from stoker.spec.errors import EngineError
+from stoker.spec.table import Capabilities, Endpoint
+
+__all__ = [
+    "NotListening",
+    "capabilities",
+    "load_adapter",
+    "probe",
+    "progress_mark",
+    "sleep",
+    "unload_adapter",
+    "wake",
+]
+
+# The count of steps moves during a long prefill too, when no token comes out.
+_COUNTERS = re.compile(
+    rb"(?m)^(?:vllm:(?:prompt_tokens_total|generation_tokens_total|iteration_tokens_total_count)"
+    rb"|llamacpp:(?:prompt_tokens|tokens_predicted)_total|sglang:(?:prompt|generation)_tokens_total)"
+    rb"(?:\{.*\})? ([\d.e+]+)$"
+)
+
+
+async def progress_mark(endpoint: Endpoint, *, timeout: float = 10) -> float | None:
+    """A number that changes while the engine does work, or None if the engine gives none."""
+    try:
+        reply = await request(endpoint, "GET", "/metrics", timeout=timeout)
+        values = [float(value) for value in _COUNTERS.findall(reply.body)]
+    except (EngineError, ValueError):
+        return None
+    return sum(values) if values else None
+
+
+async def capabilities(endpoint: Endpoint, *, timeout: float = 60) -> Capabilities:
+    return Capabilities(
+        fields=request_fields(await _document(endpoint, "/openapi.json", timeout)),
+        max_model_len=_max_model_len(await _document(endpoint, "/v1/models", timeout)),
+    )
+
+
+async def _document(endpoint: Endpoint, path: str, timeout: float) -> Any:
+    try:
+        reply = await request(endpoint, "GET", path, timeout=timeout)
+    except EngineError:
+        return None
+    return reply.json() if reply.ok else None
+
+
+def request_fields(openapi: Any) -> dict[str, frozenset[str]]:
+    """The body fields of each POST route. A route whose body has no schema has none listed."""
+    try:
+        schemas = openapi.get("components", {}).get("schemas", {})
+        return {
+            path: frozenset(
+                name
+                for body in methods["post"].get("requestBody", {}).get("content", {}).values()
+                for name in _properties(body.get("schema", {}), schemas)
+            )
+            for path, methods in openapi["paths"].items()
+            if "post" in methods
+        }
+    except (AttributeError, KeyError, TypeError, RecursionError):
+        return {}
+
+
+def _properties(schema: dict[str, Any], schemas: dict[str, Any]) -> set[str]:
+    if "$ref" in schema:
+        return _properties(schemas[schema["$ref"].rpartition("/")[2]], schemas)
+    parts = (part for key in ("anyOf", "oneOf", "allOf") for part in schema.get(key, ()))
+    return set(schema.get("properties", ())).union(*(_properties(p, schemas) for p in parts))
+
+
+def _max_model_len(models: Any) -> int | None:
+    match models:
+        case {"data": [{"max_model_len": int(length)}, *_]}:
+            return length
+    return None
+
+
+async def load_adapter(endpoint: Endpoint, name: str, path: str) -> None:
+    """Load an adapter, in place of any that has its name."""
+    body = {"lora_name": name, "lora_path": str(path), "load_inplace": True}
+    reply = await request(endpoint, "POST", "/v1/load_lora_adapter", body, timeout=300)
+    _require(reply, f"load the adapter {name}")
+
+
+async def unload_adapter(endpoint: Endpoint, name: str) -> None:
+    reply = await request(endpoint, "POST", "/v1/unload_lora_adapter", {"lora_name": name})
+    if reply.status != 404:
+        _require(reply, f"unload the adapter {name}")
+
+
+async def sleep(endpoint: Endpoint) -> None:
+    """Move the weights to host memory and drop the KV cache."""
+    _require(await request(endpoint, "POST", "/sleep?level=1", timeout=300), "sleep")
+
+
+async def wake(endpoint: Endpoint) -> None:
+    _require(await request(endpoint, "POST", "/wake_up", timeout=300), "wake")
+
+
+def _require(reply: Reply, action: str) -> None:
+    if not reply.ok:
+        raise EngineError(f"The engine could not {action}: {reply.complaint}")

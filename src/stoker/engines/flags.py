@@ -1,0 +1,146 @@
+"""Check a user's flags against what the engine says that it takes, and spell them for it."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import JsonValue
+
+from stoker.spec import renames
+from stoker.spec.errors import BadInput
+from stoker.spec.names import did_you_mean
+from stoker.spec.renames import Flags
+from stoker.spec.values import has_variable
+
+_ARGPARSE = re.compile(r"(?m)^  (-[\w-].*?)(?: {2,}.*)?$")
+_TYPER = re.compile(r"(?m)^[│|] [ *]{0,4}(--[\w-]+)(?: +(--no-[\w-]+))?")
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    takes: Literal["nothing", "one", "several", "any"] = "any"
+    negatable: bool = False
+    choices: tuple[str, ...] = ()
+
+
+def parse_help(text: str) -> dict[str, Option]:
+    """An engine's flags by each of their long names."""
+    options = {}
+    for flag, negation in _TYPER.findall(text):
+        options[flag[2:]] = Option(flag[2:], negatable=bool(negation))
+    for line in _ARGPARSE.findall(text):
+        spellings = [part.partition(" ") for part in re.split(r", (?=-{1,2}[a-zA-Z])", line)]
+        names = [flag[2:] for flag, _, _ in spellings if flag.startswith("--")]
+        if not names:
+            continue
+        value = spellings[-1][2]
+        listed = re.fullmatch(r"\{([^{}]*)\}( / .*)?", value)
+        option = Option(
+            names[0],
+            "nothing"
+            if not value
+            else "several"
+            if value.endswith("...]")
+            else "any"
+            if re.fullmatch(r"\[\w+\]", value)
+            else "one",
+            negatable=f"no-{names[0]}" in names,
+            choices=tuple(listed[1].split(",")) if listed and not listed[2] else (),
+        )
+        options.update(
+            {
+                name: option
+                for name in names
+                if name.removeprefix("no-") not in names or not name.startswith("no-")
+            }
+        )
+    return options
+
+
+def check(
+    args: Mapping[str, JsonValue], options: Mapping[str, Option] | None, engine: str
+) -> tuple[Flags, list[str]]:
+    """The flags as this engine spells them, and a note on each that was translated.
+
+    With no `options` nothing can be checked. `--no-x` comes out as `x: false` either way.
+    """
+    checked: Flags = {}
+    translated: Flags = {}
+    notes = []
+    for name, value in args.items():
+        written = name
+        if name.startswith("no-") and isinstance(value, bool) and name not in (options or ()):
+            name, value = name[3:], not value
+        if options is None:
+            checked[name] = value
+        elif name not in options and (new := _successors(name, value, options)) is not None:
+            notes.append(
+                f"--{name} became {' '.join(words(new))}" if new else f"--{name} is now the default"
+            )
+            for key, item in new.items():
+                translated[key] = _merged(translated.get(key), item)
+        else:
+            checked |= _fitted(_find(name, options, engine, written), value, written)
+    return translated | {k: _merged(translated.get(k), v) for k, v in checked.items()}, notes
+
+
+def _successors(name: str, value: JsonValue, options: Mapping[str, Option]) -> Flags | None:
+    new = renames.FLAGS[name](value) if name in renames.FLAGS else None
+    return new if new is not None and all(flag in options for flag in new) else None
+
+
+def _merged(old: JsonValue, new: JsonValue) -> JsonValue:
+    return old | new if isinstance(old, dict) and isinstance(new, dict) else new
+
+
+def _find(name: str, options: Mapping[str, Option], engine: str, written: str) -> Option:
+    if name in options:
+        return options[name]
+    longer = {option for known, option in options.items() if known.startswith(name)}
+    if len(longer) == 1:
+        return longer.pop()
+    hint = did_you_mean(f"--{name}", (f"--{known}" for known in options))
+    raise BadInput(f"{engine} has no flag --{written}.{hint}", param=f"args.{written}")
+
+
+def _fitted(option: Option, value: JsonValue, written: str) -> Flags:
+    def refuse(why: str) -> BadInput:
+        return BadInput(f"--{option.name} {why}.", param=f"args.{written}")
+
+    if has_variable(value):
+        return {option.name: value}
+    if option.takes == "nothing" or option.negatable:
+        if str(value).lower() not in ("true", "false"):
+            raise refuse("takes no value: give it true or false")
+        value = str(value).lower() == "true"
+    if value is False and not option.negatable:
+        return {}
+    if value is True and option.takes in ("one", "several"):
+        raise refuse("needs a value")
+    if isinstance(value, list) and option.takes == "one":
+        value = json.dumps(value)
+    if option.choices and str(value).lower() not in map(str.lower, option.choices):
+        raise refuse(f"cannot be {value!r}. It takes {', '.join(option.choices)}")
+    return {option.name: value}
+
+
+def words(args: Mapping[str, JsonValue]) -> list[str]:
+    """Flags as a command line."""
+    line = []
+    for name, value in args.items():
+        if isinstance(value, bool):
+            line.append(f"--{name}" if value else f"--no-{name}")
+        elif isinstance(value, list):
+            line += [f"--{name}", *map(_word, value)] if value else []
+        elif (word := _word(value)).startswith("-"):
+            line.append(f"--{name}={word}")
+        else:
+            line += [f"--{name}", word]
+    return line
+
+
+def _word(value: JsonValue) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,156 @@
+"""Models and adapters on the Hugging Face Hub, in the cache that its other clients use too."""
+
+import contextlib
+import json
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stoker.engines import process
+from stoker.engines.disk import require_space
+from stoker.engines.redact import redact
+from stoker.spec.errors import BadInput, SetupError
+from stoker.spec.progress import Progress
+from stoker.spec.values import expand
+
+_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+
+
+class HubUnreachable(SetupError):
+    """The Hub gave no verdict, so the cache may stand in for it."""
+
+
+@dataclass(frozen=True)
+class Listing:
+    """The files of one commit or folder, with their sizes."""
+
+    commit: str
+    folder: Path
+    files: Mapping[str, int]
+    branches: Sequence[str] = ()
+    offline: bool = False
+
+
+def is_id(source: str) -> bool:
+    return bool(_ID.fullmatch(source)) and ".." not in source
+
+
+def sizes(folder: Path) -> dict[str, int]:
+    """The files of a folder and of the folders directly in it."""
+    paths = (*folder.glob("[!.]*"), *folder.glob("[!.]*/[!.]*"))
+    return {str(p.relative_to(folder)): p.stat().st_size for p in paths if p.is_file()}
+
+
+class Repo:
+    def __init__(self, name: str, env: Mapping[str, str]) -> None:
+        """`env` is the model's own, which may hold its token."""
+        self.name = name
+        own = {key: str(expand(value)) for key, value in env.items() if key.startswith("HF_")}
+        self._env = {"HF_HUB_DISABLE_TELEMETRY": "1", **os.environ, **own}
+        caches = self._env.get("XDG_CACHE_HOME") or "~/.cache"
+        home = self._env.get("HF_HOME") or f"{caches}/huggingface"
+        hub = self._env.get("HF_HUB_CACHE") or self._env.get("HUGGINGFACE_HUB_CACHE")
+        cache = Path(os.path.expandvars(hub or f"{home}/hub")).expanduser().absolute()
+        self._env["HF_HUB_CACHE"] = str(cache)
+        self._folder = cache / f"models--{name.replace('/', '--')}"
+
+    def snapshot(self, commit: str) -> Path:
+        return self._folder / "snapshots" / commit
+
+    def look_up(self, revision: str, wanted: Sequence[str], progress: Progress) -> Listing:
+        """Pin a revision, with the `wanted` files fetched. Offline, the cache answers."""
+        if ".." in revision or revision.startswith("/"):
+            raise BadInput(f"{revision!r} is not a branch, tag or commit.", param="revision")
+        progress.report(f"Looking up {self.name}")
+        try:
+            found = self._ask({"revision": revision, "wanted": list(wanted)}, progress)
+        except HubUnreachable:
+            if cached := self.cached(revision):
+                return cached
+            raise
+        commit = found["commit"]
+        if not commit.startswith(revision):
+            # The Hub's library keeps this note only for downloads that name the branch.
+            with contextlib.suppress(OSError):
+                reference = self._folder / "refs" / revision
+                reference.parent.mkdir(parents=True, exist_ok=True)
+                if not reference.exists() or reference.read_text() != commit:
+                    reference.write_text(commit)
+        return Listing(commit, self.snapshot(commit), found["files"], found["branches"])
+
+    def cached(self, revision: str) -> Listing | None:
+        reference = self._folder / "refs" / revision
+        commit = reference.read_text().strip() if reference.is_file() else revision
+        if not (_COMMIT.fullmatch(commit) and self.snapshot(commit).is_dir()):
+            return None
+        return Listing(commit, self.snapshot(commit), sizes(self.snapshot(commit)), offline=True)
+
+    def download(self, listing: Listing, files: Sequence[str], progress: Progress) -> None:
+        missing = [name for name in files if not (listing.folder / name).exists()]
+        if not missing:
+            return
+        total, done = sum(listing.files.get(name, 0) for name in missing), 0
+        require_space(self._folder, total, self.name, "HF_HOME")
+        text = f"Downloading {self.name}"
+
+        def count(line: str) -> None:
+            nonlocal done
+            if line.startswith('{"bytes"'):
+                done += json.loads(line)["bytes"]
+                progress.report(text, min(done, total), total)
+
+        progress.report(text, 0, total)
+        self._ask({"commit": listing.commit, "files": missing}, progress, count)
+        progress.report(text, total, total)
+
+    def _ask(
+        self, job: dict[str, Any], progress: Progress, on_line: Callable[[str], None] | None = None
+    ) -> Any:
+        if self._env.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
+            raise HubUnreachable(
+                f"{self.name} is not in the cache, and HF_HUB_OFFLINE is set. Unset it once.",
+                param="source",
+            )
+        done = process.run(
+            [sys.executable, "-m", "stoker.engines.hub_worker"],
+            progress,
+            env=self._env,
+            stdin=json.dumps({"repo": self.name, **job}),
+            on_line=on_line,
+        )
+        for line in done.out.splitlines():
+            if line.startswith('{"result"'):
+                return json.loads(line)["result"]
+            if line.startswith('{"error"'):
+                raise self._refusal(job.get("revision", ""), **json.loads(line))
+        raise self._refusal("", "other", done.err.strip().rpartition("\n")[2])
+
+    def _refusal(self, revision: str, error: str, message: str) -> BadInput | HubUnreachable:
+        match error:
+            case "gated":
+                return BadInput(
+                    f"{self.name} is gated. Accept its terms at "
+                    f"https://huggingface.co/{self.name}, then set HF_TOKEN to your token.",
+                    param="source",
+                )
+            case "revision":
+                return BadInput(
+                    f"{self.name} has no revision {revision!r}. Name a branch, tag or commit.",
+                    param="revision",
+                )
+            case "repo":
+                return BadInput(
+                    f"{self.name} was not found: it is neither a folder nor a model on the Hugging "
+                    "Face Hub. Check the spelling; a private model needs HF_TOKEN.",
+                    param="source",
+                )
+        return HubUnreachable(
+            f"Could not fetch {self.name} from the Hugging Face Hub: {redact(message)[:300]}. "
+            "Check the network and HF_ENDPOINT, or name a local folder.",
+            param="source",
+        )

@@ -1,0 +1,138 @@
+"""What a model's own files say about it: its task, its precision, its size and its family."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stoker.engines.weights import Weights
+from stoker.spec.errors import BadInput
+from stoker.spec.release import Task
+
+_BYTES = {"float32": 4, "float": 4}
+# vLLM's parser by `model_type`, for families whose template alone does not tell.
+_PARSERS = {
+    "mistral": "mistral",
+    "mistral3": "mistral",
+    "mixtral": "mistral",
+    "llama4": "llama4_pythonic",
+    "gpt_oss": "openai",
+    "deepseek_v32": "deepseek_v32",
+    "kimi_k2": "kimi_k2",
+    "glm4_moe": "glm45",
+    "granite": "granite",
+    "granitemoehybrid": "granite4",
+    "gemma4": "gemma4",
+    "internlm2": "internlm",
+    "jamba": "jamba",
+    "minimax_m2": "minimax_m2",
+    "olmo3": "olmo3",
+    "phi3": "phi4_mini_json",
+    "seed_oss": "seed_oss",
+}
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    task: Task
+    # None for quantized weights, whose precision is the engine's to choose.
+    dtype: str | None
+    size: int
+    max_length: int | None
+    # Numbers that one token adds to the KV cache.
+    cache_width: int
+    chat_template: str | None
+    family: str
+    hears: bool
+
+    def bytes_in(self, dtype: str | None) -> int:
+        if self.dtype is None or dtype is None:
+            return self.size
+        return self.size * width(dtype) // width(self.dtype)
+
+    @property
+    def tool_parser(self) -> str | None:
+        """The template decides first, as a fine-tune may speak another family's format."""
+        template = self.chat_template or ""
+        if "<tool_call>" in template and "<function=" in template:
+            return "qwen3_coder"
+        if "tool▁calls▁begin" in template:
+            return "deepseek_v3" if "```json" in template else "deepseek_v31"
+        if "<|start_header_id|>" in template:
+            return "llama3_json"
+        known = _PARSERS.get(self.family)
+        if "<|im_start|>" in template and known in (None, "mistral", "phi4_mini_json"):
+            return "hermes"
+        return known if template else None
+
+
+def width(dtype: str) -> int:
+    return _BYTES.get(dtype, 2)
+
+
+def read(weights: Weights) -> ModelCard:
+    folder = weights.listing.folder
+    config = _object(folder / "config.json") or _object(folder / "params.json")
+    text = config | (inner if isinstance(inner := config.get("text_config"), dict) else {})
+    task = _task(config, weights)
+    stored = text.get("dtype") or text.get("torch_dtype") or config.get("torch_dtype") or "float32"
+    return ModelCard(
+        task=task,
+        dtype=None if config.get("quantization_config") else str(stored),
+        size=weights.size,
+        max_length=_number(text, "max_position_embeddings", "n_positions", "max_target_positions")
+        or None,
+        cache_width=_cache_width(text),
+        chat_template=_template(folder, weights),
+        family=str(config.get("model_type", "")),
+        hears=task == "transcribe" or "audio_config" in config,
+    )
+
+
+def _object(path: Path) -> dict[str, Any]:
+    try:
+        document = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise BadInput(f"Cannot read {path}: {error}.", param="source") from None
+    return document if isinstance(document, dict) else {}
+
+
+def _number(config: dict[str, Any], *names: str) -> int:
+    return next((v for name in names if isinstance(v := config.get(name), int) and v > 0), 0)
+
+
+def _task(config: dict[str, Any], weights: Weights) -> Task:
+    architecture = str((config.get("architectures") or [""])[0])
+    if config.get("model_type") == "whisper":
+        return "transcribe"
+    if architecture.endswith("ForSequenceClassification"):
+        return "score" if len(config.get("id2label") or ()) == 1 else "unknown"
+    if "modules.json" in weights.files:
+        return "embed"
+    if architecture.endswith(("CausalLM", "Generation", "LMHeadModel", "ChatModel")):
+        return "generate"
+    if architecture.endswith("RewardModel"):
+        return "unknown"
+    return "embed" if architecture.endswith(("Model", "MaskedLM")) else "unknown"
+
+
+def _cache_width(config: dict[str, Any]) -> int:
+    layers = _number(config, "num_hidden_layers", "n_layer", "n_layers", "num_layers")
+    if latent := _number(config, "kv_lora_rank"):
+        return layers * (latent + _number(config, "qk_rope_head_dim"))
+    heads = _number(config, "num_attention_heads", "n_head", "n_heads", "decoder_attention_heads")
+    hidden = _number(config, "hidden_size", "n_embd", "dim", "d_model")
+    head = _number(config, "head_dim") or hidden // max(heads, 1)
+    return 2 * layers * (_number(config, "num_key_value_heads", "n_kv_heads") or heads) * head
+
+
+def _template(folder: Path, weights: Weights) -> str | None:
+    if (path := folder / "chat_template.jinja").is_file():
+        return path.read_text(errors="replace")
+    if template := _object(folder / "tokenizer_config.json").get("chat_template"):
+        return str(template)
+    # These hold a template in a form that says nothing of the family.
+    elsewhere = {"chat_template.json", "tekken.json"} & set(weights.files)
+    return " " if elsewhere else None

@@ -1,0 +1,97 @@
+"""Ask an engine for a real piece of its work, since `/health` stays 200 while generation hangs."""
+
+import asyncio
+import io
+import wave
+from typing import Any
+
+from stoker.engines.http import Reply, request
+from stoker.spec.errors import EngineError
+from stoker.spec.release import Release
+from stoker.spec.table import Endpoint
+
+_TEXT = "Hello"
+_WORK: dict[str, tuple[str, dict[str, Any]]] = {
+    "chat": (
+        "/v1/chat/completions",
+        {"messages": [{"role": "user", "content": _TEXT}], "max_tokens": 1},
+    ),
+    "generate": ("/v1/completions", {"prompt": _TEXT, "max_tokens": 1}),
+    "embed": ("/v1/embeddings", {"input": _TEXT}),
+    "score": ("/v1/rerank", {"query": _TEXT, "documents": [_TEXT]}),
+}
+_BOUNDARY = "stoker-probe"
+
+
+async def probe(endpoint: Endpoint, release: Release, *, timeout: float = 120) -> None:
+    """Return if the engine worked. Otherwise raise EngineError, or NotListening."""
+    try:
+        async with asyncio.timeout(timeout):
+            if release.task == "unknown":
+                await _any_work(endpoint, release, timeout)
+            elif not (reply := await _work(endpoint, release, release.task, timeout)).ok:
+                raise _failed(reply)
+    except TimeoutError:
+        raise EngineError(
+            f"The engine did not answer a test request within {timeout:g} s"
+        ) from None
+
+
+async def _work(endpoint: Endpoint, release: Release, task: str, timeout: float) -> Reply:
+    if task == "transcribe":
+        kind = f"multipart/form-data; boundary={_BOUNDARY}"
+        path, form = "/v1/audio/transcriptions", _silence(release.served_name)
+        return await request(endpoint, "POST", path, form, content_type=kind, timeout=timeout)
+    path, body = _WORK[task]
+    body = {"model": release.served_name, **body}
+    if release.priority_scheduling:
+        # Ahead of the queue: a busy engine is not a stuck one.
+        body["priority"] = -1000
+    return await request(endpoint, "POST", path, body, timeout=timeout)
+
+
+async def _any_work(endpoint: Endpoint, release: Release, timeout: float) -> None:
+    """Try each kind of work. An engine that offers none of them is judged by its health route."""
+    health = await request(endpoint, "GET", release.recipe.health, timeout=timeout)
+    # Hosted services rarely have a health route.
+    if not health.ok and (release.kind != "urls" or health.status >= 500):
+        raise EngineError(f"The engine's {release.recipe.health} gave {health.complaint}")
+    replies = []
+    for task in _WORK:
+        reply = await _work(endpoint, release, task, timeout)
+        if reply.ok or reply.status == 429:
+            return
+        replies.append(reply)
+    for reply in replies:
+        if reply.status >= 500 and reply.status != 501:
+            raise _failed(reply)
+        if release.kind == "urls" and reply.status in (401, 403):
+            variable = release.recipe.api_key_env
+            raise _failed(reply, f" Check ${variable}." if variable else " Set api_key_env.")
+        if release.kind == "urls" and reply.status == 404 and b"does not exist" in reply.body:
+            raise _failed(reply, " Set upstream_model to the name that it serves.")
+    # A 400 comes from a route that is there, and only dislikes this request.
+    if not health.ok and all(reply.status != 400 for reply in replies):
+        raise _failed(replies[0], " Check the address.")
+
+
+def _failed(reply: Reply, advice: str = "") -> EngineError:
+    return EngineError(f"A test request failed with {reply.complaint.rstrip('.')}.{advice}")
+
+
+def _silence(model: str) -> bytes:
+    sound = io.BytesIO()
+    with wave.open(sound, "wb") as writer:
+        writer.setparams((1, 2, 16000, 0, "NONE", ""))
+        writer.writeframes(bytes(3200))
+    parts = {
+        'name="model"': model.encode(),
+        'name="language"': b"en",
+        'name="max_completion_tokens"': b"1",
+        'name="file"; filename="probe.wav"\r\nContent-Type: audio/wav': sound.getvalue(),
+    }
+    form = b"".join(
+        f"--{_BOUNDARY}\r\nContent-Disposition: form-data; {head}\r\n\r\n".encode() + data + b"\r\n"
+        for head, data in parts.items()
+    )
+    return form + f"--{_BOUNDARY}--\r\n".encode()

@@ -1,0 +1,120 @@
+"""The few things that uv is asked to do: pin a request, and install pins."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from packaging.tags import sys_tags
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.version import Version
+from uv import find_uv_bin
+
+from stoker.engines import pip_settings, process
+from stoker.engines.redact import redact
+from stoker.spec.errors import SetupError
+from stoker.spec.progress import Progress
+
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+
+
+class UvFailed(SetupError):
+    """uv's own reason, without secrets."""
+
+
+class Uv:
+    def __init__(self, progress: Progress, holding: Sequence[int] = ()) -> None:
+        self._progress = progress
+        self._holding = holding
+        self.env, self._sources = pip_settings.for_uv(os.environ)
+
+    def pin(
+        self, requirements: Sequence[str], *, gpu: bool, without: Sequence[str] = ()
+    ) -> tuple[str, ...]:
+        """Every package that the requirements bring, with a torch built for this hardware."""
+        flags = [f"--no-emit-package={name}" for name in without]
+        failure = None
+        for torch, backend in self._torch_sources(gpu):
+            try:
+                return self._compile([*requirements, *torch], *flags, *backend)
+            except UvFailed as error:
+                failure = failure or error
+                if "torch" not in error.message:
+                    raise
+        assert failure
+        raise failure
+
+    def newest(self, name: str) -> str:
+        (pin,) = self._compile([name], "--no-deps")
+        return pin.partition("==")[2]
+
+    def install(self, pins: Sequence[str], folder: Path, python: str) -> None:
+        interpreter = sys.executable if python == PYTHON else python
+        self._run("venv", "--relocatable", "--no-project", "--python", interpreter, str(folder))
+        # Without compiled bytecode an engine's first start takes more than twice as long.
+        command = ["pip", "install", "--python", str(folder), "--no-deps", "--compile-bytecode"]
+        command += [*self._sources, "-r", "-"]
+        build = next((m for pin in pins if (m := re.fullmatch(r"torch==(.+\+(\w+))", pin))), None)
+        try:
+            self._run(*command, lines=pins)
+        except UvFailed as error:
+            if build is None or "torch" not in error.message or self._sources:
+                raise
+            self._run(*command, f"--torch-backend={build[2]}", lines=pins)
+
+    def _torch_sources(self, gpu: bool) -> Iterator[tuple[list[str], list[str]]]:
+        """Ways to get torch, best first: the user's folders, PyTorch's index, the plain package."""
+        if not gpu and (local := self._local_cpu_torches()):
+            for version in local:
+                yield [f"torch=={version}"], []
+        if not self._sources:
+            yield [], [f"--torch-backend={'auto' if gpu else 'cpu'}"]
+        yield [], []
+
+    def _local_cpu_torches(self) -> list[Version]:
+        supported = set(sys_tags())
+        versions = set()
+        for link in filter(None, self.env.get("UV_FIND_LINKS", "").split(",")):
+            if (url := urlsplit(link)).scheme not in ("", "file"):
+                continue
+            for wheel in Path(unquote(url.path) if url.scheme else link).glob("torch-*+cpu-*.whl"):
+                try:
+                    _, version, _, tags = parse_wheel_filename(wheel.name)
+                except InvalidWheelFilename:
+                    continue
+                if tags & supported:
+                    versions.add(version)
+        return sorted(versions, reverse=True)
+
+    def _compile(self, requirements: Sequence[str], *flags: str) -> tuple[str, ...]:
+        command = [
+            "pip",
+            "compile",
+            "-",
+            "--no-header",
+            "--no-annotate",
+            "--python",
+            sys.executable,
+        ]
+        out = self._run(*command, *self._sources, *flags, lines=requirements)
+        return tuple(line for line in out.splitlines() if line and not line.startswith("#"))
+
+    def _run(self, *command: str, lines: Sequence[str] = ()) -> str:
+        done = process.run(
+            [find_uv_bin(), "--color=never", "--no-progress", *command],
+            self._progress,
+            env=self.env,
+            stdin="\n".join(lines),
+            holding=self._holding,
+        )
+        if done.code:
+            raise UvFailed(_reason(done.err) or f"uv ended with code {done.code}")
+        return done.out
+
+
+def _reason(stderr: str) -> str:
+    start = re.search(r"(?m)^\s*(error:|×)", stderr)
+    text = re.sub(r"error:|[×│├╰─▶]", " ", stderr[start.start() if start else 0 :])
+    return redact(" ".join(text.split()))[:700]

@@ -1,0 +1,58 @@
+"""The flags that vLLM gets unless the user says otherwise, and that hold on any node."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+from stoker.engines.model_card import ModelCard
+from stoker.engines.sizing import parallel
+from stoker.spec.model import ModelSpec, Recipe
+from stoker.spec.release import Task
+from stoker.spec.renames import Flags
+
+_LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)
+
+
+def task(card: ModelCard, args: Flags) -> Task:
+    if args.get("convert") == "embed" or args.get("task") in ("embed", "embedding"):
+        return "embed"
+    if args.get("runner") == "generate" and card.task != "transcribe":
+        return "generate"
+    repurposed = args.get("runner") == "pooling" or args.get("convert") == "classify"
+    overrides = args.get("hf-overrides")
+    if (repurposed and card.task == "generate") or "architectures" in str(overrides):
+        return "unknown"
+    return card.task
+
+
+def defaults(card: ModelCard, recipe: Recipe, args: Flags, *, on_gpu: bool) -> Flags:
+    flags: Flags = {}
+    if task(card, args) == "generate":
+        flags |= {"enable-prompt-tokens-details": True, "scheduling-policy": "priority"}
+        if parser := args.get("tool-call-parser") or card.tool_parser:
+            flags |= {"enable-auto-tool-choice": True, "tool-call-parser": parser}
+    compiles = "compilation-config" in args or "optimization-level" in args
+    if not on_gpu and not compiles and parallel(args, "pipeline") == 1:
+        # Compiling for a CPU takes minutes and a C++ compiler, which many machines lack.
+        flags["enforce-eager"] = True
+    adapters = recipe.adapters if isinstance(recipe, ModelSpec) else {}
+    if args.get("enable-lora", bool(adapters)) is True:
+        flags |= {"enable-lora": True, "max-loras": 4, "max-lora-rank": _rank(adapters.values())}
+        if "max-cpu-loras" in args:
+            del flags["max-loras"]
+    if on_gpu and isinstance(recipe, ModelSpec) and recipe.replicas.warm > 0:
+        flags["enable-sleep-mode"] = True
+    return flags
+
+
+def _rank(sources: Iterable[str]) -> int:
+    """Room for the adapters that are at hand, and for the usual ones that may follow."""
+    highest = 64
+    for source in sources:
+        try:
+            highest = max(
+                highest, int(json.loads(Path(source, "adapter_config.json").read_bytes())["r"])
+            )
+        except (OSError, ValueError, KeyError, TypeError):
+            continue
+    return next((rank for rank in _LORA_RANKS if rank >= highest), _LORA_RANKS[-1])

@@ -1,0 +1,137 @@
+"""`vllm serve`, with the flags and variables that depend on the node."""
+
+from pathlib import Path
+
+from stoker.engines import environ, flags, sizing
+from stoker.engines.site import Launch, Site
+from stoker.spec.release import Release
+from stoker.spec.renames import Flags
+from stoker.spec.settings import GIB
+from stoker.spec.table import Endpoint
+from stoker.spec.values import expand
+
+_PAYLOAD = Path(__file__).with_name("payload")
+# With no domain listed vLLM fetches from all of them, so it is given one that no URL can have.
+_NO_DOMAIN = "(none; see Stoker's media_domains setting)"
+# Flags that may name another repo, which the engine then fetches by itself.
+_FETCHING = {
+    "tokenizer",
+    "hf-config-path",
+    "speculative-config",
+    "default-mm-loras",
+    "trust-remote-code",
+}
+# The part of its share of a GPU that vLLM may take. CUDA's own context needs the rest.
+_GPU_FILL = 0.9
+# Up to here a replica is one process, which starts a third sooner. Beyond, vLLM's binding of
+# threads to physical cores matters more.
+_FEW_CORES = 4
+
+
+def launch(release: Release, site: Site) -> Launch:
+    folder = site.assets.environment
+    assert folder and site.assets.weights
+    args: Flags = expand(release.args, site.environ)
+    own = expand(release.recipe.env, site.environ)
+    env = environ.inherited(site.environ) | _common(release, site, args)
+    env["PATH"] = f"{folder / 'bin'}:{env.get('PATH', '/usr/bin:/bin')}"
+    if release.on_gpu:
+        if "kv-cache-memory-bytes" not in args or site.slot.gpu_share < 1:
+            args.setdefault("gpu-memory-utilization", round(_GPU_FILL * site.slot.gpu_share, 4))
+    else:
+        env |= _on_cpus(release, site, args, own)
+        if (openmp := folder / "lib/libiomp5.so").exists():
+            env["LD_PRELOAD"] = ":".join(filter(None, [str(openmp), env.get("LD_PRELOAD")]))
+    if args.get("chat-template") == "plain":
+        args["chat-template"] = str(_PAYLOAD / "plain.jinja")
+    args.setdefault("allowed-media-domains", list(site.media_domains or [_NO_DOMAIN]))
+    env |= own
+
+    place, endpoint = _place(site)
+    if endpoint and endpoint.token:
+        place["middleware"] = "stoker_guard.Guard"
+        env["PYTHONPATH"] = ":".join(filter(None, [str(_PAYLOAD), env.get("PYTHONPATH")]))
+        env["STOKER_REPLICA_TOKEN"] = endpoint.token
+    env.pop("VLLM_API_KEY", None)
+    line = flags.words({"served-model-name": release.served_name} | args | place)
+    argv = (str(folder / "bin/vllm"), "serve", str(site.assets.weights), *line)
+    return Launch(argv, env, site.folder, endpoint)
+
+
+def _place(site: Site) -> tuple[Flags, Endpoint | None]:
+    place: Flags = {}
+    if span := site.span:
+        place = {
+            "nnodes": span.nodes,
+            "node-rank": span.rank,
+            "master-addr": span.master_address,
+            "master-port": span.master_port,
+        }
+        if span.rank > 0:
+            return place | {"headless": True}, None
+    if site.socket and site.host is None:
+        return place | {"uds": str(site.socket)}, Endpoint(f"unix:{site.socket}")
+    host = site.host or "127.0.0.1"
+    address = f"http://[{host}]:{site.port}" if ":" in host else f"http://{host}:{site.port}"
+    return place | {"host": host, "port": site.port}, Endpoint(address, site.token)
+
+
+def _common(release: Release, site: Site, args: Flags) -> dict[str, str]:
+    env = {
+        # At vLLM's 5 s it would close connections that the gateway is about to reuse.
+        "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600",
+        # A listed domain could otherwise redirect the engine anywhere.
+        "VLLM_MEDIA_URL_ALLOW_REDIRECTS": "0",
+    }
+    if not _FETCHING & args.keys():
+        env["HF_HUB_OFFLINE"] = "1"
+    elif token := site.environ.get("HF_TOKEN"):
+        env["HF_TOKEN"] = token
+    if site.span is None:
+        env |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+    else:
+        env["VLLM_HOST_IP"] = site.host or "127.0.0.1"
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            if site.interface and name not in site.environ:
+                env[name] = site.interface
+    if release.takes_adapters:
+        env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "True"
+    if release.sleeps:
+        # The sleep routes exist only in this mode. The gateway forwards none of them.
+        env["VLLM_SERVER_DEV_MODE"] = "1"
+    return env
+
+
+def threads(site: Site, ranks: int) -> int:
+    """Compute threads for each rank. Spinning threads that share a core stall one another."""
+    cores = len(site.slot.cores) or len(site.hardware.cores) // 2
+    return max(1, (cores - 1) // ranks)
+
+
+def _on_cpus(release: Release, site: Site, args: Flags, own: dict[str, str]) -> dict[str, str]:
+    """Variables for a CPU replica; it adds to `args`. Stoker's own environment overrides them."""
+    env = {}
+    if args.get("dtype", "auto") == "auto":
+        args["dtype"] = sizing.cpu_dtype(release.stored_dtype, site.hardware) or "auto"
+    if release.cpu_cache:
+        env["VLLM_CPU_KVCACHE_SPACE"] = str(release.cpu_cache // GIB)
+    if sizing.parallel(args, "pipeline") > 1:
+        # A pipeline fails with --enforce-eager. This skips the compiler as that flag would.
+        env |= {"TORCHDYNAMO_DISABLE": "1", "VLLM_USE_AOT_COMPILE": "0"}
+    ranks = release.needs.ranks // (site.span.nodes if site.span else 1)
+    cores, count = site.slot.cores, threads(site, ranks)
+    if "VLLM_CPU_OMP_THREADS_BIND" in own or (ranks == 1 and len(cores) > _FEW_CORES):
+        # Left alone, vLLM binds to the physical cores among those that the process may use.
+        pass
+    elif ranks > 1 and len(cores) >= ranks:
+        shares = (cores[rank * count : (rank + 1) * count] for rank in range(ranks))
+        env["VLLM_CPU_OMP_THREADS_BIND"] = "|".join(",".join(map(str, part)) for part in shares)
+    else:
+        # Unpinned replicas would all bind to the first core.
+        env |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(count)}
+        if (
+            release.needs.ranks == 1
+            and args.setdefault("distributed-executor-backend", "uni") == "uni"
+        ):
+            env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    return {name: value for name, value in env.items() if name not in site.environ}

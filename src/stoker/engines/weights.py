@@ -1,0 +1,150 @@
+"""Which weights a source means, and which of its files an engine reads."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from stoker.engines import hub
+from stoker.engines.hub import Listing, Repo
+from stoker.spec.errors import BadInput, SetupError
+from stoker.spec.progress import Progress
+from stoker.spec.release import Release
+
+# Enough to size a model and choose its flags, before the long downloads.
+DESCRIPTIONS = ("config.json", "params.json", "tokenizer_config.json", "chat_template.jinja")
+_INDEXES = ("model.safetensors.index.json", "pytorch_model.bin.index.json")
+_SUPPORT = re.compile(r".*\.(json|txt|jinja|py|tiktoken|model(\.v\d+)?)")
+# The modules of a sentence-transformers model, and named chat templates.
+_SUBFOLDER = re.compile(r"(\d+_\w+|additional_chat_templates)/[^/]+")
+_SECOND_COPY = re.compile(r"consolidated|adapter_model|.*\.(fp32|fp16|bf16)[.-]")
+_SAMPLES, _SAMPLE_SIZE = 64, 1 << 14
+
+
+@dataclass(frozen=True)
+class Weights:
+    repo: Repo | None
+    listing: Listing
+    files: tuple[str, ...]
+    size: int
+
+    def download(self, progress: Progress) -> None:
+        if self.repo:
+            self.repo.download(self.listing, self.files, progress)
+
+
+def is_folder(source: str) -> bool:
+    return not hub.is_id(source) or Path(source).is_dir()
+
+
+def folder_of(source: str, param: str = "source") -> Path:
+    folder = Path(source).expanduser().absolute()
+    if not folder.is_dir():
+        raise BadInput(
+            f"{source} is neither a folder nor a Hub id, which looks like OWNER/MODEL.",
+            param=param,
+        )
+    return folder
+
+
+def locate(
+    source: str,
+    revision: str | None,
+    env: Mapping[str, str],
+    progress: Progress,
+    *,
+    kept: Release | None = None,
+    consolidated: bool = False,
+) -> Weights:
+    """Pin the weights and fetch their descriptions. `kept` is a release whose commit stands."""
+    if is_folder(source):
+        if revision:
+            raise BadInput(f"{source} is a folder, so it has no revisions.", param="revision")
+        repo, listing = None, _list_folder(folder_of(source))
+    else:
+        repo = Repo(source, env)
+        pinned = kept.commit if kept else None
+        cached = repo.cached(pinned) if pinned else None
+        if kept and cached and set(kept.files) <= set(cached.files) and not consolidated:
+            listing = Listing(cached.commit, cached.folder, cached.files)
+        else:
+            listing = repo.look_up(pinned or revision or "main", DESCRIPTIONS, progress)
+    tensors = _tensor_files(listing.files, consolidated)
+    _require_a_model(source, revision, listing, tensors)
+    support = [name for name in listing.files if _is_support(name)]
+    size = sum(listing.files[name] for name in tensors)
+    return Weights(repo, listing, tuple(sorted({*support, *tensors})), size)
+
+
+def _is_support(name: str) -> bool:
+    return bool(_SUBFOLDER.fullmatch(name) if "/" in name else _SUPPORT.fullmatch(name))
+
+
+def _tensor_files(files: Collection[str], consolidated: bool) -> list[str]:
+    """One copy of the weights, in the best format on offer. Many repos hold three or four."""
+    top = [name for name in files if "/" not in name]
+    safe = [name for name in top if name.endswith(".safetensors")]
+    choices = (
+        [name for name in safe if consolidated and name.startswith("consolidated")],
+        [name for name in safe if not _SECOND_COPY.match(name)],
+        safe,
+        [name for name in top if re.fullmatch(r"pytorch_model(-\d+-of-\d+)?\.bin", name)],
+        [name for name in top if name.endswith(".pt")],
+    )
+    return next(filter(None, choices), [])
+
+
+def _require_a_model(
+    source: str, revision: str | None, listing: Listing, tensors: list[str]
+) -> None:
+    files = listing.files
+    described = "config.json" in files or "params.json" in files
+    if listing.offline and not (described and tensors and _shards_present(listing)):
+        raise SetupError(
+            f"The cache holds only part of {source}, and the Hugging Face Hub cannot be asked for "
+            "the rest. Check the network and HF_HUB_OFFLINE.",
+            param="source",
+        )
+    if described:
+        return
+    advice = "Name the folder or repo that holds the model's config.json."
+    if "adapter_config.json" in files:
+        advice = "It is a LoRA adapter: list it under the `adapters` of its base model."
+    elif any(name.endswith(".gguf") for name in files):
+        advice = "It holds GGUF files: serve one with a `command`, such as llama-server."
+    elif others := [name for name in listing.branches if name != (revision or "main")]:
+        advice = f"Name another revision: {', '.join(others[:8])}."
+    place = source if is_folder(source) else f"{source} at {revision or 'main'}"
+    raise BadInput(f"{place} has no config.json. {advice}", param="source")
+
+
+def _shards_present(listing: Listing) -> bool:
+    index = next((listing.folder / name for name in _INDEXES if name in listing.files), None)
+    try:
+        shards = json.loads(index.read_bytes())["weight_map"].values() if index else ()
+    except (ValueError, KeyError):
+        return False
+    return set(shards) <= set(listing.files)
+
+
+def _list_folder(folder: Path) -> Listing:
+    try:
+        files = hub.sizes(folder)
+        read = sorted({*filter(_is_support, files), *_tensor_files(files, False)})
+        return Listing(_fingerprint(folder, {name: files[name] for name in read}), folder, files)
+    except OSError as error:
+        raise BadInput(f"Cannot read {error.filename}: {error.strerror}.", param="source") from None
+
+
+def _fingerprint(folder: Path, files: Mapping[str, int]) -> str:
+    """A hash of names, sizes and evenly spread samples: the same for a copy, and quick."""
+    digest = hashlib.sha256()
+    for name, size in files.items():
+        digest.update(os.fsencode(f"{name}\0{size}\0"))
+        with (folder / name).open("rb") as file:
+            for offset in range(0, size, max(_SAMPLE_SIZE, size // _SAMPLES)):
+                digest.update(os.pread(file.fileno(), _SAMPLE_SIZE, offset))
+    return digest.hexdigest()[:40]
