@@ -1,0 +1,19 @@
+"""The admin API. A module with a `router` of its own joins by one line in `_ROUTERS`."""
+
+from fastapi import FastAPI
+
+from stoker.api.admin import document, events, failures, keys, models, rollouts
+from stoker.api.admin.guard import Guard
+from stoker.api.admin.services import Services
+
+__all__ = ["Services", "install"]
+
+_ROUTERS = (models.router, rollouts.router, events.router, keys.router)
+
+
+def install(app: FastAPI, services: Services) -> None:
+    """Add the routes, the guard on all of `/admin`, and errors in OpenAI's shape."""
+    app.state.admin = services
+    app.include_router(document.combine(_ROUTERS))
+    failures.install(app)
+    app.add_middleware(Guard, services=services)

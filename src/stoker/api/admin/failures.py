@@ -1,0 +1,62 @@
+"""Every failure behind FastAPI, in OpenAI's shape."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from stoker.api.errors import error_body, error_headers
+from stoker.spec.errors import BadInput, NotFound, StokerError, TooLarge
+
+_MOST_MISTAKES = 10
+
+
+def refusal(error: StokerError) -> Response:
+    return Response(error_body(error), error.status, error_headers(error), "application/json")
+
+
+def install(app: FastAPI) -> None:
+    @app.exception_handler(StokerError)
+    async def ours(request: Request, error: StokerError) -> Response:
+        return refusal(error)
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(request: Request, error: RequestValidationError) -> Response:
+        if isinstance(error.body, bytes):
+            return refusal(BadInput("Send the body as JSON, with Content-Type: application/json."))
+        mistakes = error.errors()[:_MOST_MISTAKES]
+        message = " ".join(map(_describe, mistakes))
+        return refusal(BadInput(message, param=_place(mistakes[0])))
+
+    @app.exception_handler(HTTPException)
+    async def framework(request: Request, error: HTTPException) -> Response:
+        route = f"{request.method} {request.scope['path']}"
+        if error.status_code == NotFound.status:
+            return refusal(NotFound(f"There is no route {route}."))
+        kind = TooLarge if error.status_code == TooLarge.status else BadInput
+        reply = refusal(kind(f"{route}: {error.detail}"))
+        reply.status_code = error.status_code
+        reply.headers.update(error.headers or {})
+        return reply
+
+    @app.exception_handler(Exception)
+    async def unexpected(request: Request, error: Exception) -> Response:
+        reply = refusal(StokerError("Stoker has a fault. The server's log has the traceback."))
+        # The exception goes on to uvicorn, which logs it and closes the connection.
+        reply.headers["connection"] = "close"
+        return reply
+
+
+def _place(mistake: Mapping[str, Any]) -> str | None:
+    if mistake["type"] == "json_invalid":
+        return None
+    return ".".join(map(str, mistake["loc"][1:])) or None
+
+
+def _describe(mistake: Mapping[str, Any]) -> str:
+    if mistake["type"] == "json_invalid":
+        return f"The body is not JSON: {mistake['ctx']['error']}, at character {mistake['loc'][1]}."
+    cause = mistake["msg"].removeprefix("Value error, ").rstrip(".")
+    return f"{_place(mistake) or 'The body'}: {cause}."

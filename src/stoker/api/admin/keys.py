@@ -1,0 +1,76 @@
+"""Routes for keys, and for what each has used."""
+
+from datetime import date
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Response
+from pydantic import BaseModel
+
+from stoker.api.admin.services import Using
+from stoker.spec.access import Grant, KeyView, NewKey, UsageView
+from stoker.spec.errors import BadInput, Conflict
+from stoker.spec.keys import new_secret
+from stoker.store import keys, usage
+
+router = APIRouter(tags=["keys"])
+
+_LONGEST_NAME = 128
+
+
+# A misspelt limit must not make a key that has none.
+class KeyRequest(Grant, extra="forbid"):
+    pass
+
+
+class Keys(BaseModel):
+    keys: list[KeyView]
+
+
+class Ledger(BaseModel):
+    usage: list[UsageView]
+
+
+@router.get("/keys")
+def list_keys(using: Using) -> Keys:
+    """Every key, revoked ones too, without its secret."""
+    with using.database.read() as conn:
+        found = keys.every(conn)
+    return Keys(keys=[KeyView.model_validate(key, from_attributes=True) for key in found])
+
+
+@router.post("/keys", status_code=201)
+def create_key(grant: KeyRequest, using: Using) -> NewKey:
+    name = grant.name
+    if not (0 < len(name) <= _LONGEST_NAME and name.isprintable() and name == name.strip()):
+        raise BadInput(
+            f"A key's name is 1 to {_LONGEST_NAME} printable characters, with no outer spaces.",
+            param="name",
+        )
+    secret = new_secret()
+    with using.database.write() as conn:
+        key = keys.create(conn, secret=secret, **grant.model_dump())
+    using.database.changed()
+    return NewKey(**grant.model_dump(), created=key.created, revoked=False, key=secret)
+
+
+@router.delete("/keys/{name:path}", status_code=204, response_class=Response)
+def revoke_key(name: str, using: Using) -> None:
+    with using.database.write() as conn:
+        keys.revoke(conn, name)
+        if not any(key.admin and not key.revoked for key in keys.every(conn)):
+            raise Conflict(
+                f"{name!r} is the last admin key. "
+                "Make another first, with `stoker keys create NAME --admin`."
+            )
+    using.database.changed()
+
+
+@router.get("/usage")
+def read_usage(
+    using: Using,
+    since: Annotated[date | None, Query(description="The first day to count, in UTC")] = None,
+) -> Ledger:
+    """Requests and tokens by key and model."""
+    with using.database.read() as conn:
+        rows = usage.totals(conn, since)
+    return Ledger(usage=[UsageView.model_validate(row, from_attributes=True) for row in rows])

@@ -1,0 +1,98 @@
+"""Routes that declare, read, scale and delete models.
+
+A name may hold `/`, so it always ends the path: `logs/NAME`, never `models/NAME/logs`.
+"""
+
+from collections.abc import Mapping
+from typing import Annotated
+
+from fastapi import APIRouter, Body, Response
+from pydantic import BaseModel, BeforeValidator, Field
+
+from stoker.api.admin.services import Using
+from stoker.spec.model import ModelSpec, parse_spec
+from stoker.spec.release import Release
+from stoker.spec.strict import Strict
+from stoker.spec.views import Applied, Change, LogPage, ModelView, Status
+
+router = APIRouter(tags=["models"])
+
+# parse_spec's refusals say what was meant, where pydantic's only say what is wrong.
+_PARSED = BeforeValidator(lambda data: parse_spec(data) if isinstance(data, Mapping) else data)
+
+
+class Declaration(Strict):
+    models: dict[str, Annotated[ModelSpec, _PARSED]]
+    dry_run: bool = Field(False, description="Only say what would change")
+    prune: bool = Field(False, description="Delete the models that are not named")
+
+
+class Bounds(Strict):
+    min: int = Field(ge=0)
+    max: int = Field(ge=0)
+
+
+class NewAdapter(Strict):
+    adapter: str = Field(description="The name that clients call")
+    source: str = Field(description="A Hub id, or a folder that the server can read")
+
+
+class Releases(BaseModel):
+    releases: list[Release]
+
+
+@router.get("/models")
+def list_models(using: Using) -> Status:
+    return using.operations.status()
+
+
+@router.get("/models/{name:path}")
+def get_model(name: str, using: Using) -> ModelView:
+    return using.operations.model(name)
+
+
+@router.put("/models/{name:path}")
+def deploy_model(name: str, spec: Annotated[ModelSpec, _PARSED, Body()], using: Using) -> Change:
+    """Create a model, or replace its spec. Poll the model until it is `settled`."""
+    return using.operations.deploy(name, spec)
+
+
+@router.delete("/models/{name:path}", status_code=202, response_class=Response)
+def delete_model(name: str, using: Using) -> None:
+    """Drain and remove a model. It is `deleting` until its replicas have stopped."""
+    using.operations.delete(name)
+
+
+@router.post("/apply")
+def apply_models(declared: Declaration, using: Using) -> Applied:
+    """Declare several models, all or none."""
+    return using.operations.apply(declared.models, dry_run=declared.dry_run, prune=declared.prune)
+
+
+@router.put("/replicas/{name:path}")
+def scale_model(name: str, bounds: Bounds, using: Using) -> ModelView:
+    return using.operations.scale(name, bounds.min, bounds.max)
+
+
+@router.post("/adapters/{name:path}")
+def add_adapter(name: str, new: NewAdapter, using: Using) -> ModelView:
+    return using.operations.add_adapter(name, new.adapter, new.source)
+
+
+@router.delete("/adapters/{name:path}")
+def remove_adapter(name: str, adapter: str, using: Using) -> ModelView:
+    return using.operations.remove_adapter(name, adapter)
+
+
+@router.get("/logs/{name:path}")
+async def read_logs(
+    name: str, using: Using, cursor: str | None = None, replica: str | None = None
+) -> LogPage:
+    """The end of each replica's log or, given a page's cursor, what has been written since."""
+    return await using.logs.read(name, cursor=cursor, replica=replica)
+
+
+@router.get("/releases")
+def list_kept_releases(using: Using) -> Releases:
+    """The releases that run now or that a rollback needs, whose environments must be kept."""
+    return Releases(releases=using.operations.kept_releases())

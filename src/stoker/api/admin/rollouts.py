@@ -1,0 +1,49 @@
+"""Routes that change a model's release, and tell how that went."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Path
+from pydantic import Field
+
+from stoker.api.admin.services import LARGEST_ID, Using
+from stoker.control.rollouts.operations import RolloutOperations
+from stoker.spec.rollouts import History, RolloutView, Upgrade
+from stoker.spec.strict import Strict
+
+router = APIRouter(tags=["rollouts"])
+
+RolloutId = Annotated[int, Path(ge=0, le=LARGEST_ID)]
+
+
+class Rollback(Strict):
+    in_place: bool = Field(False, description="Stop a replica before each one that replaces it")
+    force: bool = Field(False, description="Go on in spite of a verdict")
+
+
+@router.post("/upgrade/{name:path}", status_code=202)
+def upgrade_model(name: str, upgrade: Upgrade, using: Using) -> RolloutView:
+    """Begin a rollout. Poll it until `ended` is set; `ok` says whether it did as was asked."""
+    return RolloutOperations(using.database).upgrade(name, upgrade)
+
+
+@router.post("/rollback/{name:path}", status_code=202)
+def roll_back_model(name: str, using: Using, how: Rollback | None = None) -> RolloutView:
+    """Begin a rollout of the release that served before this one."""
+    how = how or Rollback()
+    return RolloutOperations(using.database).rollback(name, in_place=how.in_place, force=how.force)
+
+
+@router.get("/history/{name:path}")
+def read_history(name: str, using: Using) -> History:
+    return RolloutOperations(using.database).history(name)
+
+
+@router.get("/rollouts/{id}")
+def get_rollout(id: RolloutId, using: Using) -> RolloutView:
+    return RolloutOperations(using.database).rollout(id)
+
+
+@router.post("/rollouts/{id}/cancel", status_code=202)
+def cancel_rollout(id: RolloutId, using: Using) -> RolloutView:
+    """Have a running rollout undone."""
+    return RolloutOperations(using.database).cancel(id)

@@ -1,0 +1,35 @@
+"""From a command's model options to specs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from stoker.spec.errors import BadInput
+from stoker.spec.flags import parse_flags
+from stoker.spec.model import ModelSpec, parse_spec
+from stoker.spec.names import check_name, default_name
+from stoker.spec.paths import absolute
+
+
+def specs_of(
+    sources: Sequence[str],
+    *,
+    name: str | None,
+    engine: str | None,
+    revision: str | None,
+    replicas: str | None,
+    flags: list[str],
+) -> dict[str, ModelSpec]:
+    if name is not None and len(sources) > 1:
+        raise BadInput("--name names one model. To name several, put them in a file and use -f.")
+    given = {"engine": engine, "revision": revision, "replicas": replicas}
+    shared = {option: value for option, value in given.items() if value is not None}
+    specs = {}
+    for source in sources:
+        spec = parse_spec({"source": source, "args": parse_flags(flags), **shared})
+        spec = absolute(spec, Path.cwd())
+        called = default_name(spec.source or source) if name is None else name
+        check_name(called)
+        if called in specs:
+            raise BadInput(f"Two models would be named {called}. Name them in a file and use -f.")
+        specs[called] = spec
+    return specs

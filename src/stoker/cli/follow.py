@@ -1,0 +1,124 @@
+"""Wait for changes to models to take effect, and show how they go."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from stoker.cli.follow_rollout import RolloutDisplay, verdict
+from stoker.cli.stages import Stages
+from stoker.client import Client, ModelView, NotFound, RolloutView
+from stoker.spec.lifecycles import ModelState
+from stoker.spec.progress import Step
+
+if TYPE_CHECKING:
+    from stoker.spec.config import Config
+
+POLL = 0.3
+
+
+class Follower:
+    def __init__(
+        self,
+        client: Client,
+        stages: Stages,
+        config: "Config | None" = None,
+        pause: Callable[[float], object] = time.sleep,
+    ) -> None:
+        self.client = client
+        self.stages = stages
+        self.pause = pause
+        self._config = config
+        self._said: set[str] = set()
+        self._display = RolloutDisplay(stages)
+        # The latest rollout of each model that has had one while it was followed.
+        self.rollouts: dict[str, RolloutView] = {}
+
+    def settle(self, names: Iterable[str]) -> Iterator[ModelView]:
+        """Each model once its change has taken effect or failed, unless it is deleted first."""
+        waiting = set(names)
+        while True:
+            models = [model for model in self.client.models() if model.name in waiting]
+            for name in waiting - {model.name for model in models}:
+                self.stages.end(name, failed=True)
+            waiting = {model.name for model in models if not model.settled}
+            for model in models:
+                self._show(model)
+                if model.settled:
+                    yield model
+            if not waiting:
+                return
+            self.pause(POLL)
+
+    def watch(self, rollout: RolloutView) -> None:
+        self.rollouts[rollout.model] = rollout
+        self._display.show(rollout)
+
+    def rollout(self, rollout: RolloutView) -> RolloutView:
+        """The rollout once it has ended."""
+        self.watch(rollout)
+        while rollout.ended is None:
+            self.pause(POLL)
+            self.watch(rollout := self.client.rollout(rollout.id))
+        return rollout
+
+    def gone(self, name: str, patience: float = float("inf")) -> None:
+        """Wait until a deleted model's replicas have stopped."""
+        deadline = time.monotonic() + patience
+        with suppress(NotFound):
+            while time.monotonic() < deadline:
+                model = self.client.model(name)
+                if model.state is not ModelState.DELETING:
+                    break
+                if model.replicas:
+                    self.stages.show(name, Step("Draining and stopping its replicas"))
+                self.pause(POLL)
+        self.stages.end(name)
+
+    def discard_if_stillborn(self, model: ModelView) -> None:
+        """A model that never had a release has no history, so a mistyped one leaves no trace."""
+        if model.permanent and model.release is None:
+            with suppress(NotFound):
+                self.client.delete(model.name)
+            self.gone(model.name, patience=10)
+
+    def problems(self, model: ModelView) -> list[str]:
+        found = [
+            f"{model.name}: the adapter {adapter.name} did not load on {replica}: {error}"
+            for adapter in model.adapters
+            for replica, error in adapter.errors.items()
+        ]
+        if rollout := self.rollouts.get(model.name):
+            found += self.objections(rollout)
+        if model.state is ModelState.FAILED:
+            found.append(self._place(model.name, model.error or "It failed.", model.error_param))
+        return found
+
+    def objections(self, rollout: RolloutView) -> list[str]:
+        if rollout.ok or rollout.ended is None:
+            return []
+        reasons = [self._place(rollout.model, why, rollout.error_param) for why in rollout.reasons]
+        return ["\n  ".join([verdict(rollout), *reasons])]
+
+    def _place(self, name: str, message: str, param: str | None = None) -> str:
+        """The message, led by its line in the config file where the model came from one."""
+        if self._config and name in self._config.models:
+            return self._config.locate(name, message, param)
+        return message if message.startswith(name) else f"{name}: {message}"
+
+    def say_once(self, text: str, colour: str | None = None) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self.stages.note(text, colour=colour)
+
+    def _show(self, model: ModelView) -> None:
+        known = self.rollouts.get(model.name)
+        running = known.id if known and known.ended is None else model.rollout
+        if running is not None:
+            self.watch(self.client.rollout(running))
+        elif model.settled:
+            self.stages.end(model.name, failed=model.state is ModelState.FAILED)
+        elif model.step and model.step.text not in model.notes:
+            self.stages.show(model.name, Step(model.step.text, model.step.done, model.step.total))
+        for note in model.notes if model.name not in self.rollouts else ():
+            self.say_once(f"{model.name}: {note}")

@@ -1,0 +1,71 @@
+"""A rollout's stages, checks and verdict, each shown once as it comes."""
+
+import json
+
+from stoker.cli.stages import Stages
+from stoker.spec.progress import Step
+from stoker.spec.rollouts import RolloutState, RolloutView, Stage
+from stoker.spec.views import Difference
+
+_TITLES = {
+    Stage.PREPARE: "1/5 prepare",
+    Stage.START: "2/5 start",
+    Stage.CHECK: "3/5 check",
+    Stage.SHIFT: "4/5 shift",
+    Stage.PROMOTE: "5/5 promote",
+    Stage.UNDO: "undo",
+}
+_RESULT_COLOURS = {"passed": None, "skipped": "yellow", "failed": "red"}
+
+
+class RolloutDisplay:
+    def __init__(self, stages: Stages) -> None:
+        self._stages = stages
+        self._said: set[tuple[int, str]] = set()
+
+    def show(self, rollout: RolloutView) -> None:
+        lines: list[tuple[str, str | None]] = [
+            (f"{rollout.model}: {note}", "yellow") for note in rollout.notes
+        ]
+        for stage in rollout.stages:
+            if stage.stage is Stage.CHECK:
+                for check in rollout.checks:
+                    detail = f": {check.detail}" if check.detail else ""
+                    text = f"  {check.result:<7} {check.name}{detail}"
+                    lines.append((text, _RESULT_COLOURS[check.result]))
+            if stage.ended is not None:
+                ending = (
+                    f"{'failed' if stage.failed else 'done'} in {stage.ended - stage.started:.0f} s"
+                )
+                text = f"{rollout.model}: [{_TITLES[stage.stage]}] {ending}. {stage.summary}"
+                lines.append((text.rstrip(), "red" if stage.failed else "green"))
+        for text, colour in lines:
+            if (rollout.id, text) not in self._said:
+                self._said.add((rollout.id, text))
+                self._stages.forget(rollout.model)
+                self._stages.note(text, colour=colour)
+        if rollout.ended is not None:
+            self._stages.forget(rollout.model)
+        elif step := rollout.step:
+            text = f"[{_TITLES[rollout.stage]}] {step.text}"
+            self._stages.show(rollout.model, Step(text, step.done, step.total))
+
+
+def verdict(rollout: RolloutView) -> str:
+    """One sentence for a rollout that has ended."""
+    name, old, new = rollout.model, rollout.old_release, rollout.new_release
+    return {
+        RolloutState.PROMOTED: f"{name} now serves release {new}, in place of release {old}.",
+        RolloutState.PASSED: f"Release {new} passed its checks. {name} still serves release {old}.",
+        RolloutState.UNCHANGED: f"Nothing would change, so {name} keeps release {old}.",
+        RolloutState.REJECTED: f"The {rollout.kind} was rejected. {name} keeps release {old}.",
+        RolloutState.CANCELLED: f"The {rollout.kind} was cancelled. {name} keeps release {old}.",
+    }[rollout.state]
+
+
+def describe(difference: Difference) -> str:
+    before, after = (
+        "(none)" if value is None else value if isinstance(value, str) else json.dumps(value)
+        for value in (difference.before, difference.after)
+    )
+    return f"{difference.field}: {before} -> {after}"

@@ -1,0 +1,36 @@
+"""`stoker logs`."""
+
+import time
+from typing import Annotated
+
+import typer
+
+from stoker.cli import options
+from stoker.cli.output import note, say
+
+app = options.Commands()
+
+
+@app.command()
+def logs(
+    name: options.ModelName,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on as it is written.")] = False,
+    replica: Annotated[str | None, typer.Option(metavar="ID", help="Only this replica.")] = None,
+) -> None:
+    """Show the end of a model's engine logs."""
+    client = options.connect()
+    page = client.logs(name, replica=replica)
+    if not any(chunk.text for chunk in page.chunks):
+        note(f"{name} has no log yet. `stoker status {name}` shows what it is doing.")
+    shown = None
+    while True:
+        for chunk in page.chunks:
+            if chunk.text and chunk.replica != shown:
+                shown = chunk.replica
+                note(f"==> {shown} <==", colour="cyan")
+            # Progress bars redraw their line after a bare carriage return.
+            say(chunk.text.replace("\r\n", "\n").replace("\r", "\n"), newline=False)
+        if not follow:
+            return
+        time.sleep(0.5)
+        page = client.logs(name, cursor=page.cursor, replica=replica)

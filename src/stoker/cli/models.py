@@ -1,0 +1,113 @@
+"""Commands that declare, scale and delete models."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from stoker.cli import options
+from stoker.cli.output import say
+
+if TYPE_CHECKING:
+    from stoker.client import Change
+
+app = options.Commands()
+
+_PLANS = {
+    "create": "create",
+    "update": "update",
+    "rollout": "roll out a new release",
+    "unchanged": "unchanged",
+    "stop": "stop",
+    "delete": "delete",
+}
+
+
+@app.command(cls=options.TakesEngineFlags)
+def deploy(
+    ctx: typer.Context,
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hub id or a folder.")],
+    engine: options.Engine = None,
+    revision: options.Revision = None,
+    replicas: options.Replicas = None,
+    name: options.Name = None,
+) -> None:
+    """Add a model to the running server."""
+    from stoker.cli.declare import specs_of
+    from stoker.cli.example import curl_line, key_for
+    from stoker.cli.waiting import waiting
+
+    flags = options.engine_flags(ctx)
+    ((called, spec),) = specs_of(
+        [model], name=name, engine=engine, revision=revision, replicas=replicas, flags=flags
+    ).items()
+    client = options.connect()
+    change = client.deploy(called, spec)
+    if change.action != "create":
+        _show(change)
+    with waiting(client) as wait:
+        wait.for_changes([change])
+    say(f"\n  {curl_line(client.url, client.model(called), key_for(client.url, called))}\n")
+
+
+@app.command()
+def apply(
+    file: Annotated[Path, typer.Option("--file", "-f", metavar="FILE", help="A config file.")],
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only show what would change.")
+    ] = False,
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Delete the models that the file does not name.")
+    ] = False,
+) -> None:
+    """Make the running server's models match a config file."""
+    from stoker.cli.waiting import waiting
+    from stoker.spec.config import load_config
+
+    config = load_config(file)
+    client = options.connect()
+    changes = client.apply(config.models, dry_run=dry_run, prune=prune).changes
+    for change in changes:
+        _show(change)
+    if dry_run:
+        say("This was a dry run: nothing has changed.")
+        return
+    with waiting(client, config) as wait:
+        wait.for_changes(changes)
+
+
+@app.command()
+def scale(
+    name: options.ModelName,
+    replicas: Annotated[
+        str, typer.Argument(metavar="N|MIN:MAX", help="Replicas, or bounds for the autoscaler.")
+    ],
+) -> None:
+    """Change how many replicas a model runs."""
+    from stoker.cli.waiting import waiting
+    from stoker.spec.flags import parse_bounds
+
+    bounds = parse_bounds(replicas)
+    client = options.connect()
+    client.scale(name, *bounds)
+    with waiting(client) as wait:
+        wait.for_models([name])
+
+
+@app.command()
+def delete(name: options.ModelName) -> None:
+    """Drain a model, then remove it and its history."""
+    from stoker.cli.waiting import waiting
+
+    client = options.connect()
+    client.delete(name)
+    with waiting(client) as wait:
+        wait.for_deletion(name)
+
+
+def _show(change: "Change") -> None:
+    from stoker.cli.follow_rollout import describe
+
+    say(f"{change.model}: {_PLANS[change.action]}")
+    for difference in change.differences:
+        say(f"  {describe(difference)}")

@@ -1,0 +1,77 @@
+"""Everything that commands print. Results go to stdout; progress and problems go to stderr."""
+
+import json
+import re
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from typing import NoReturn
+
+import typer
+
+_UNPRINTABLE = re.compile(
+    r"\x1b\[[0-?]*[ -/]*[@-~]"  # colours and cursor moves
+    r"|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)"  # window titles, links and the clipboard
+    r"|[\x00-\x08\x0b-\x1f\x7f-\x9f]"
+    r"|[\u202a-\u202e\u2066-\u2069]"  # these reorder the text around them
+    r"|[\ud800-\udfff]"  # an argument's stray bytes, which no encoding can write
+)
+_COLOURS = {
+    "green": ("ready", "ok", "passed", "promoted", "active"),
+    "yellow": ("preparing", "starting", "draining", "stopping", "deleting", "running", "warning"),
+    "red": ("failed", "problem", "rolled_back", "revoked"),
+}
+_COLOUR_OF = {state: colour for colour, states in _COLOURS.items() for state in states}
+
+
+def plain(text: str) -> str:
+    """Names, logs and a model's words must not be able to drive the terminal."""
+    return _UNPRINTABLE.sub("", text)
+
+
+def say(text: str = "", *, colour: str | None = None, newline: bool = True) -> None:
+    typer.secho(plain(text), fg=colour, nl=newline)
+
+
+def note(text: str = "", *, colour: str | None = None) -> None:
+    typer.secho(plain(text), fg=colour, err=True)
+
+
+def fail(message: str) -> NoReturn:
+    note(f"Error: {message}", colour="red")
+    raise SystemExit(1)
+
+
+def show_json(document: object) -> None:
+    typer.echo(json.dumps(document, indent=2))
+
+
+def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for header in headers:
+        table.add_column(header.upper(), overflow="fold")
+    for row in rows:
+        cells = ("-" if cell in (None, "") else plain(str(cell)) for cell in row)
+        table.add_row(*(Text(cell, style=_COLOUR_OF.get(cell, "")) for cell in cells))
+    # In a pipe a row stays on one line, for grep and awk.
+    Console(width=None if sys.stdout.isatty() else 100_000).print(table)
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.0f} {unit}" if unit != "GiB" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"
+
+
+def moment(timestamp: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(timestamp))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,97 @@
+"""`stoker serve`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from stoker.cli import options
+from stoker.spec.errors import BadInput
+
+app = options.Commands()
+
+
+@app.command(cls=options.TakesEngineFlags)
+def serve(
+    ctx: typer.Context,
+    models: Annotated[
+        list[str] | None, typer.Argument(metavar="MODEL", help="Hub ids or folders.")
+    ] = None,
+    file: Annotated[
+        Path | None, typer.Option("--file", "-f", metavar="FILE", help="A config file.")
+    ] = None,
+    host: Annotated[
+        str | None,
+        typer.Option("--host", metavar="HOST", help="Address to listen on; by default 127.0.0.1."),
+    ] = None,
+    port: Annotated[
+        int | None, typer.Option(metavar="N", help="By default 8000; 0 picks a free one.")
+    ] = None,
+    grpc_port: Annotated[int | None, typer.Option(metavar="N", help="Also serve gRPC.")] = None,
+    engine: options.Engine = None,
+    revision: options.Revision = None,
+    replicas: options.Replicas = None,
+    name: options.Name = None,
+    db: options.Database = None,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run replicas on this Ray cluster.")
+    ] = None,
+    role: Annotated[
+        Literal["all", "gateway", "controller"] | None,
+        typer.Option(help="What this process does; by default all."),
+    ] = None,
+    no_auth: Annotated[bool, typer.Option("--no-auth", help="Inference needs no key.")] = False,
+    others: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="SETTING=VALUE", help="Any other setting. May be repeated."),
+    ] = None,
+) -> None:
+    """Start the server, with these models.
+
+    With no MODEL and no file, the models of the last run come back. Ctrl-C lets open requests
+    finish, then stops everything.
+    """
+    from stoker import server
+    from stoker.cli.declare import specs_of
+    from stoker.cli.startup import Startup
+    from stoker.spec.config import load_config, load_settings
+
+    flags = options.engine_flags(ctx)
+    if not models and (flags or (name, revision, replicas) != (None, None, None)):
+        raise BadInput(
+            "--name, --revision, --replicas and engine flags describe a MODEL, and none is given."
+            + (f" For the models in {file}, write them there." if file else "")
+        )
+    config = load_config(file) if file else None
+    named = {"host": host, "port": port, "grpc_port": grpc_port, "db": db, "ray": ray, "role": role}
+    named |= {"engine": engine, "no_auth": no_auth or None}
+    given = {setting: value for setting, value in named.items() if value is not None}
+    settings = load_settings(_assignments(others or []) | given, config)
+    specs = specs_of(
+        models or [], name=name, engine=engine, revision=revision, replicas=replicas, flags=flags
+    )
+    if config:
+        if twice := specs.keys() & config.models.keys():
+            raise BadInput(f"{min(twice)} is also a model in {file}. Give this one another --name.")
+        specs |= config.models
+
+    with Startup(settings, list(specs), config) as startup:
+        server.serve(settings, specs, startup.begin)
+    raise typer.Exit(startup.exit_code())
+
+
+def _assignments(pairs: list[str]) -> dict[str, object]:
+    from stoker.spec.names import did_you_mean
+    from stoker.spec.settings import Settings
+
+    found: dict[str, object] = {}
+    for pair in pairs:
+        setting, equals, value = pair.partition("=")
+        if not equals:
+            raise BadInput(f"--set takes SETTING=VALUE, such as drain_timeout=60, not {pair!r}.")
+        setting = setting.strip().lower().replace("-", "_")
+        if setting not in Settings.model_fields:
+            hint = did_you_mean(setting, Settings.model_fields)
+            raise BadInput(f"--set: There is no setting {setting!r}.{hint}")
+        found[setting] = value
+    return found

@@ -1,0 +1,94 @@
+"""How a command that changed something waits for the result, and exits by it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from stoker.cli.follow import Follower
+from stoker.cli.follow_rollout import verdict
+from stoker.cli.output import counted, note, say, show_json
+from stoker.cli.stages import open_stages
+from stoker.client import Change, Client, ModelView, RolloutView
+from stoker.spec.lifecycles import ModelState, ReplicaState
+
+if TYPE_CHECKING:
+    from stoker.spec.config import Config
+
+
+class Wait:
+    """Gathers results, which are printed once the live display has gone."""
+
+    def __init__(self, follower: Follower) -> None:
+        self._follower = follower
+        self.results: list[str] = []
+        self.problems: list[str] = []
+        # A document for programs. With one, stdout holds nothing else.
+        self.report: object = None
+
+    def for_changes(self, changes: Sequence[Change]) -> None:
+        for change in changes:
+            if change.rollout is not None:
+                self._follower.watch(self._follower.client.rollout(change.rollout))
+        for change in changes:
+            if change.action == "delete":
+                self.for_deletion(change.model)
+        self.for_models([change.model for change in changes if change.action != "delete"])
+
+    def for_models(self, names: Sequence[str]) -> None:
+        missing = set(names)
+        for model in self._follower.settle(names):
+            missing.remove(model.name)
+            self.problems += self._follower.problems(model)
+            if rollout := self._follower.rollouts.get(model.name):
+                self._conclude(rollout)
+            elif model.state is not ModelState.FAILED:
+                self.results.append(_summary(model))
+            elif not model.permanent:
+                self.problems[-1] += (
+                    f"\nStoker keeps trying. `stoker logs {model.name}` shows the engine's log, "
+                    f"and `stoker delete {model.name}` gives up."
+                )
+            self._follower.discard_if_stillborn(model)
+        self.problems += [f"{name} was deleted before it was ready." for name in sorted(missing)]
+
+    def for_rollout(self, rollout: RolloutView) -> RolloutView:
+        rollout = self._follower.rollout(rollout)
+        self._conclude(rollout)
+        self.problems += self._follower.objections(rollout)
+        return rollout
+
+    def _conclude(self, rollout: RolloutView) -> None:
+        for reason in rollout.overridden:
+            self._follower.say_once(f"Overridden by --force: {reason}", "yellow")
+        if rollout.ok:
+            self.results.append(verdict(rollout))
+
+    def for_deletion(self, name: str) -> None:
+        self._follower.gone(name)
+        self.results.append(f"Deleted {name}.")
+
+
+@contextmanager
+def waiting(client: Client, config: "Config | None" = None, advice: str = "") -> Iterator[Wait]:
+    try:
+        with open_stages() as stages:
+            wait = Wait(Follower(client, stages, config))
+            yield wait
+    except KeyboardInterrupt:
+        note(f"Stopped waiting. The server goes on, and `stoker status` shows how far.{advice}")
+        raise
+    if wait.report is not None:
+        show_json(wait.report)
+    for result in wait.results:
+        (say if wait.report is None else note)(result, colour="green")
+    for problem in wait.problems:
+        note(f"Error: {problem}", colour="red")
+    if wait.problems:
+        raise SystemExit(1)
+
+
+def _summary(model: ModelView) -> str:
+    if ready := sum(replica.state is ReplicaState.READY for replica in model.replicas):
+        return f"{model.name} is ready, with {counted(ready, 'replica')}."
+    wakes = model.state is ModelState.IDLE and model.spec.replicas.max > 0
+    return f"{model.name} is {model.state}." + (" A request starts it." if wakes else "")

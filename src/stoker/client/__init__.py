@@ -1,0 +1,196 @@
+"""A typed client of the admin API.
+
+    from stoker.client import Client, ModelSpec
+
+    with Client() as stoker:
+        stoker.deploy("chat", ModelSpec(source="HuggingFaceTB/SmolLM2-135M-Instruct"))
+        print(stoker.wait("chat").state)
+
+This module, and the names in its `__all__`, are Stoker's public Python interface.
+"""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from datetime import date
+from typing import Any, TypeVar
+
+from stoker.client._connection import Connection
+from stoker.spec.access import KeyView, NewKey, UsageView
+from stoker.spec.errors import (
+    BadInput,
+    Conflict,
+    EngineError,
+    Forbidden,
+    NotFound,
+    RateLimited,
+    StokerError,
+    TooLarge,
+    Unauthorized,
+    Unavailable,
+    Unsupported,
+)
+from stoker.spec.lifecycles import ModelState
+from stoker.spec.model import ModelSpec
+from stoker.spec.rollouts import History, RolloutView
+from stoker.spec.views import Applied, Change, EventView, LogPage, ModelView, Status
+
+__all__ = [
+    "Applied",
+    "BadInput",
+    "Change",
+    "Client",
+    "Conflict",
+    "EngineError",
+    "EventView",
+    "Forbidden",
+    "History",
+    "KeyView",
+    "LogPage",
+    "ModelSpec",
+    "ModelView",
+    "NewKey",
+    "NotFound",
+    "RateLimited",
+    "RolloutView",
+    "StokerError",
+    "TooLarge",
+    "Unauthorized",
+    "Unavailable",
+    "Unsupported",
+    "UsageView",
+]
+
+_T = TypeVar("_T")
+
+
+class Client(Connection):
+    """Talks to one server. Every failure is a `StokerError`.
+
+    `url` and `api_key` default to `STOKER_URL` and `STOKER_API_KEY`, then to what the server wrote
+    in `STOKER_HOME`. Methods return once a change is accepted; `wait` waits for its effect.
+    """
+
+    def models(self) -> list[ModelView]:
+        return Status(**self._admin("GET", "models")).models
+
+    def model(self, name: str) -> ModelView:
+        return ModelView(**self._admin("GET", "models", name))
+
+    def deploy(self, name: str, spec: ModelSpec) -> Change:
+        """Create a model, or replace its spec."""
+        return Change(**self._admin("PUT", "models", name, spec.model_dump(mode="json")))
+
+    def apply(
+        self, models: Mapping[str, ModelSpec], *, dry_run: bool = False, prune: bool = False
+    ) -> Applied:
+        """Declare several models, all or none. `prune` deletes those that are not named."""
+        specs = {name: spec.model_dump(mode="json") for name, spec in models.items()}
+        body = {"models": specs, "dry_run": dry_run, "prune": prune}
+        return Applied(**self._admin("POST", "apply", body=body))
+
+    def scale(self, name: str, min: int, max: int | None = None) -> ModelView:
+        """Run `min` replicas, or let the autoscaler choose between `min` and `max`."""
+        bounds = {"min": min, "max": min if max is None else max}
+        return ModelView(**self._admin("PUT", "replicas", name, bounds))
+
+    def delete(self, name: str) -> None:
+        """Drain and remove a model. `model` raises `NotFound` once it is gone."""
+        self._admin("DELETE", "models", name)
+
+    def wait(self, name: str, timeout: float | None = None) -> ModelView:
+        """The model once its last change has taken effect. Raises `EngineError` if it failed."""
+        model = _poll(lambda: self.model(name), lambda model: model.settled, timeout, name)
+        if model.state is ModelState.FAILED:
+            raise EngineError(f"{name}: {model.error}")
+        return model
+
+    def upgrade(
+        self,
+        name: str,
+        *,
+        engine: str | None = None,
+        revision: str | None = None,
+        args: Mapping[str, Any] | None = None,
+        unset: Sequence[str] = (),
+        in_place: bool = False,
+        check_only: bool = False,
+        force: bool = False,
+    ) -> RolloutView:
+        """Begin a rollout. `args` are merged into the model's, and `unset` removes some."""
+        what = {"engine": engine, "revision": revision, "args": dict(args or {}), "unset": unset}
+        how = {"in_place": in_place, "check_only": check_only, "force": force}
+        return RolloutView(**self._admin("POST", "upgrade", name, what | how))
+
+    def rollback(self, name: str, *, in_place: bool = False, force: bool = False) -> RolloutView:
+        """Begin a rollout of the release that served before this one."""
+        how = {"in_place": in_place, "force": force}
+        return RolloutView(**self._admin("POST", "rollback", name, how))
+
+    def rollout(self, id: int) -> RolloutView:
+        return RolloutView(**self._admin("GET", f"rollouts/{id}"))
+
+    def wait_for_rollout(self, id: int, timeout: float | None = None) -> RolloutView:
+        """The rollout once it has ended. Its `ok` says whether it did as was asked."""
+        return _poll(
+            lambda: self.rollout(id), lambda rollout: bool(rollout.ended), timeout, f"Rollout {id}"
+        )
+
+    def cancel_rollout(self, id: int) -> RolloutView:
+        return RolloutView(**self._admin("POST", f"rollouts/{id}/cancel"))
+
+    def history(self, name: str) -> History:
+        return History(**self._admin("GET", "history", name))
+
+    def add_adapter(self, name: str, adapter: str, source: str) -> ModelView:
+        """Load a LoRA adapter from a Hub id, or from a folder that the server can read."""
+        body = {"adapter": adapter, "source": source}
+        return ModelView(**self._admin("POST", "adapters", name, body))
+
+    def remove_adapter(self, name: str, adapter: str) -> ModelView:
+        return ModelView(**self._admin("DELETE", "adapters", name, adapter=adapter))
+
+    def logs(self, name: str, *, cursor: str | None = None, replica: str | None = None) -> LogPage:
+        """The end of each replica's log or, given a page's cursor, what has been written since."""
+        return LogPage(**self._admin("GET", "logs", name, cursor=cursor, replica=replica))
+
+    def events(
+        self, *, model: str | None = None, after: int | None = None, limit: int = 100
+    ) -> list[EventView]:
+        """The latest events, or those after an event's id; oldest first."""
+        found = self._admin("GET", "events", model=model, after=after, limit=limit)
+        return [EventView(**event) for event in found["events"]]
+
+    def create_key(
+        self,
+        name: str,
+        *,
+        admin: bool = False,
+        models: Sequence[str] | None = None,
+        rpm: int | None = None,
+        tpm: int | None = None,
+        concurrent: int | None = None,
+    ) -> NewKey:
+        """Make a key. Its secret, `.key`, cannot be had again."""
+        limits = {"models": models, "rpm": rpm, "tpm": tpm, "concurrent": concurrent}
+        return NewKey(**self._admin("POST", "keys", body={"name": name, "admin": admin, **limits}))
+
+    def keys(self) -> list[KeyView]:
+        return [KeyView(**key) for key in self._admin("GET", "keys")["keys"]]
+
+    def revoke_key(self, name: str) -> None:
+        self._admin("DELETE", "keys", name)
+
+    def usage(self, since: date | None = None) -> list[UsageView]:
+        """Requests and tokens by key and model, from the start of a day in UTC."""
+        return [UsageView(**row) for row in self._admin("GET", "usage", since=since)["usage"]]
+
+
+def _poll(
+    read: Callable[[], _T], done: Callable[[_T], bool], timeout: float | None, what: str
+) -> _T:
+    began = time.monotonic()
+    while not done(found := read()):
+        if timeout is not None and time.monotonic() - began > timeout:
+            raise Unavailable(f"{what} has not finished after {timeout:g} s.", code="timeout")
+        time.sleep(0.25)
+    return found
