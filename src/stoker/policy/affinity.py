@@ -17,10 +17,11 @@ class Affinity:
     turn repeats the opening, so any gateway can name the conversation from any turn.
     """
 
-    __slots__ = ("conversation", "opening", "prompt")
+    __slots__ = ("conversation", "opening", "prompt", "sticky")
 
     def __init__(self, prompt: bytes, sticky: bytes | None = None) -> None:
         """`prompt` is the raw JSON value of `messages`, `prompt` or `input`."""
+        self.sticky = bool(sticky)
         if sticky:
             self.prompt, self.opening, self.conversation = b"", 0, digest(sticky)
             return
