@@ -27,9 +27,10 @@ class ReplicaState(StrEnum):
 _R = ReplicaState
 NEXT: Final[dict[ReplicaState, set[ReplicaState]]] = {
     _R.STARTING: {_R.READY, _R.STOPPING, _R.FAILED},
-    _R.READY: {_R.DRAINING, _R.STOPPING, _R.FAILED},
+    # An engine that someone else runs is never stopped: it starts over, and is probed anew.
+    _R.READY: {_R.DRAINING, _R.STARTING, _R.STOPPING, _R.FAILED},
     _R.DRAINING: {_R.READY, _R.WARM, _R.STOPPING, _R.FAILED},
-    _R.WARM: {_R.READY, _R.STOPPING, _R.FAILED},
+    _R.WARM: {_R.STARTING, _R.STOPPING, _R.FAILED},
     _R.STOPPING: {_R.STOPPED, _R.FAILED},
     _R.STOPPED: set(),
     _R.FAILED: set(),

@@ -41,7 +41,10 @@ class Settings(BaseSettings):
     locks: Path = Field(Path("/tmp/stoker-locks"), description="Locks on cores, GPUs and ports")
 
     # Control
-    drain_timeout: float = Field(300, ge=0, description="Seconds open requests get to finish")
+    drain_timeout: Duration = Field(300, ge=0, description="Seconds open requests get to finish")
+    start_timeout: Duration = Field(1800, gt=0, description="Seconds an engine gets to start")
+    stuck_timeout: Duration = Field(45, gt=0, description="Seconds an engine may make no progress")
+    probe_interval: Duration = Field(30, gt=0, description="Seconds between an idle one's probes")
 
     # Rollouts
 

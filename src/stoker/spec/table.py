@@ -43,6 +43,8 @@ class ReplicaEntry(Struct, frozen=True):
     endpoint: Endpoint
     node: str = "127.0.0.1"
     adapters: frozenset[str] = frozenset()
+    # It has yet to pass the model's checks, so only pinned calls reach it.
+    checking: bool = False
 
 
 class ModelEntry(Struct, frozen=True):

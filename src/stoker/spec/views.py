@@ -43,6 +43,7 @@ class ModelView(BaseModel):
     replicas: list[ReplicaView] = Field(description="Those that have not ended")
     release: int | None = Field(None, description="The id of the current release")
     task: Task | None = None
+    chats: bool = Field(True, description="False for a base model with no chat template")
     wanted: int = Field(0, description="The replicas that its load and bounds call for")
     queued: int = 0
     adapters: list[AdapterView] = Field(default_factory=list)

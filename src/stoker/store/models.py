@@ -15,7 +15,6 @@ from stoker.spec.progress import Step
 from stoker.store import releases, replicas
 from stoker.store.database import metadata
 
-Origin = Literal["serve", "deploy"]
 Desire = Literal["run", "stop", "delete"]
 
 table = sa.Table(
@@ -24,7 +23,7 @@ table = sa.Table(
     sa.Column("name", sa.Text, primary_key=True),
     sa.Column("spec", sa.Text, nullable=False),
     sa.Column("declared", sa.Text, nullable=False),
-    sa.Column("origin", sa.Text, nullable=False),
+    sa.Column("named", sa.Text),
     sa.Column("created", sa.Double, nullable=False),
     sa.Column("desire", sa.Text, nullable=False),
     sa.Column("generation", sa.Integer, nullable=False),
@@ -50,7 +49,8 @@ class ModelRow:
     spec: ModelSpec
     # What `serve`, `deploy` or `apply` last said.
     declared: ModelSpec
-    origin: Origin
+    # What `serve` last said, if it is a `serve` that keeps this model running.
+    named: ModelSpec | None
     created: float
     desire: Desire = "run"
     # Counts the changes asked for. `settled` is the last that took effect or failed.
@@ -106,7 +106,7 @@ def add(conn: sa.Connection, row: ModelRow) -> None:
 def update(
     conn: sa.Connection, name: str, *, if_generation: int | None = None, **values: object
 ) -> bool:
-    """Set some fields. False if the model has gone, or has moved past `if_generation`."""
+    """Set some fields. False if the model has gone, or is past `if_generation`."""
     statement = table.update().where(table.c.name == name).values(_encode(values))
     if if_generation is not None:
         statement = statement.where(table.c.generation == if_generation)
@@ -115,8 +115,13 @@ def update(
 
 def change(conn: sa.Connection, name: str, **values: object) -> None:
     """Set some fields as a new request: the model is unsettled, and gets a fresh try."""
-    fresh = {"failures": 0, "failed": False, "permanent": False}
-    update(conn, name, generation=table.c.generation + 1, **fresh, **values)
+    fresh = {
+        "generation": table.c.generation + 1,
+        "failures": 0,
+        "failed": False,
+        "permanent": False,
+    }
+    conn.execute(table.update().where(table.c.name == name).values(_encode(fresh | values)))
 
 
 def finish_rollout(conn: sa.Connection, name: str, promoted: releases.ReleaseRow | None) -> None:
@@ -154,8 +159,9 @@ def _encode(values: dict[str, object]) -> dict[str, object]:
 
 
 def _decode(row: sa.Row[Any]) -> ModelRow:
-    model = ModelRow(*row)
+    model = ModelRow(**row._asdict())
     model.spec, model.declared = _spec(row.spec), _spec(row.declared)
+    model.named = _spec(row.named) if row.named else None
     model.plan = msgspec.json.decode(row.plan, type=Plan) if row.plan else None
     model.step = msgspec.json.decode(row.step, type=Step) if row.step else None
     return model

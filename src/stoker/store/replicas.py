@@ -114,8 +114,8 @@ def _encode(row: ReplicaRow) -> dict[str, object]:
 
 
 def _decode(row: sa.Row[Any]) -> ReplicaRow:
-    replica = ReplicaRow(*row)
-    replica.state = ReplicaState(row.state)
-    replica.endpoint = _endpoint(row.endpoint) if row.endpoint else None
-    replica.adapters = _adapters(row.adapters)
-    return replica
+    values = dict(zip(_COLUMNS, row, strict=True))
+    values["state"] = ReplicaState(values["state"])
+    values["endpoint"] = values["endpoint"] and _endpoint(values["endpoint"])
+    values["adapters"] = _adapters(values["adapters"])
+    return ReplicaRow(**values)

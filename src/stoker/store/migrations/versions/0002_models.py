@@ -13,7 +13,7 @@ def upgrade() -> None:
         sa.Column("name", sa.Text, primary_key=True),
         sa.Column("spec", sa.Text, nullable=False),
         sa.Column("declared", sa.Text, nullable=False),
-        sa.Column("origin", sa.Text, nullable=False),
+        sa.Column("named", sa.Text),
         sa.Column("created", sa.Double, nullable=False),
         sa.Column("desire", sa.Text, nullable=False),
         sa.Column("generation", sa.Integer, nullable=False),

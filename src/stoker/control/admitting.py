@@ -1,0 +1,106 @@
+"""Phase: a starting replica is ready once it has worked, loaded its adapters and passed checks."""
+
+import asyncio
+from functools import partial
+
+from stoker.control import adapters
+from stoker.control.checks import failed_check
+from stoker.control.fleet import Fleet
+from stoker.control.parts import Parts
+from stoker.control.probing import Prober
+from stoker.control.processes import WAKING
+from stoker.engines import calls
+from stoker.spec.errors import EngineError, NotFound, Unavailable
+from stoker.spec.lifecycles import ReplicaState
+from stoker.spec.model import Check
+from stoker.spec.table import Capabilities
+from stoker.store.replicas import ReplicaRow
+
+# How long a gateway may take to load a table that has a new replica, in tenths of a second.
+_TABLE_TRIES = 100
+_URL_TIMEOUT = 10.0
+
+
+class Admitting:
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        # How long each model's last start took.
+        self.start_seconds: dict[str, float] = {}
+
+    def run(self, fleet: Fleet) -> None:
+        for replica in fleet.each(ReplicaState.STARTING):
+            if replica.id not in self._parts.ordered or not self._works(fleet, replica):
+                continue
+            adapters.synchronise(self._parts, fleet, replica)
+            if adapters.in_step(fleet, replica) and self._passes_checks(fleet, replica):
+                self._admit(fleet, replica)
+
+    def _works(self, fleet: Fleet, replica: ReplicaRow) -> bool:
+        if replica.endpoint is None:
+            return False
+        parts, release = self._parts, fleet.releases[replica.release]
+        prober = Prober(
+            parts.settings, parts.runtime, replica.id, replica.endpoint, release.release
+        )
+        ask = release.capabilities is None
+        if replica.url:
+            work = partial(_reach, prober, ask)
+        else:
+            work = partial(self._start, prober, ask, replica.detail == WAKING)
+        key = "first probe", replica.id, replica.since, replica.endpoint
+        outcome = parts.jobs.poll(key, work, repeat=1.0 if replica.detail and replica.url else None)
+        if outcome is None:
+            fleet.return_within(0.5)
+            return False
+        if outcome.error and replica.url:
+            fleet.edit(replica, detail=f"{replica.url} does not work: {outcome.error.message}")
+        elif outcome.error:
+            parts.setbacks.replica_failed(fleet, replica, outcome.error.message)
+        elif replica.url:
+            fleet.edit(replica, detail="")
+        if ask and outcome.value and outcome.value != Capabilities():
+            fleet.learn(replica.release, outcome.value)
+        return outcome.error is None
+
+    async def _start(self, prober: Prober, ask: bool, waking: bool) -> Capabilities | None:
+        if waking:
+            await self._parts.runtime.wake(prober.replica)
+        await prober.await_start()
+        return await calls.capabilities(prober.endpoint) if ask else None
+
+    def _passes_checks(self, fleet: Fleet, replica: ReplicaRow) -> bool:
+        model = fleet.models[replica.model]
+        # Every later release is checked by its rollout.
+        if model.served or not model.spec.checks or replica.release != model.release:
+            return True
+        fleet.checking.add(replica.id)
+        check = partial(self._check, model.name, replica.id, model.spec.checks)
+        outcome = self._parts.jobs.poll(("check", replica.id, model.spec.checks), check)
+        if outcome and outcome.error:
+            self._parts.setbacks.replica_failed(fleet, replica, outcome.error.message)
+        elif outcome and outcome.value:
+            self._parts.setbacks.replica_failed(fleet, replica, outcome.value, permanent=True)
+        return outcome is not None and not (outcome.error or outcome.value)
+
+    async def _check(self, model: str, replica: str, checks: tuple[Check, ...]) -> str | None:
+        for _ in range(_TABLE_TRIES):
+            try:
+                return await failed_check(self._parts.gateway, model, replica, checks)
+            except (Unavailable, NotFound):
+                await asyncio.sleep(0.1)
+        raise EngineError("The gateway could not reach it to run the model's checks.")
+
+    def _admit(self, fleet: Fleet, replica: ReplicaRow) -> None:
+        took, woken = fleet.now - replica.since, replica.detail == WAKING
+        fleet.checking.discard(replica.id)
+        fleet.move(replica, ReplicaState.READY)
+        verb = "woke" if woken else "became ready"
+        fleet.note(replica, f"Replica {replica.id} {verb} in {took:.1f} s")
+        if not woken:
+            self.start_seconds[replica.model] = took
+        self._parts.setbacks.replica_ready(fleet, replica)
+
+
+async def _reach(prober: Prober, ask: bool) -> Capabilities | None:
+    await prober.probe(_URL_TIMEOUT)
+    return await calls.capabilities(prober.endpoint) if ask else None

@@ -1,0 +1,129 @@
+"""The leader's loop: reconcile whenever something changes, and ride out whatever fails."""
+
+import asyncio
+import contextlib
+import time
+
+from stoker.control.fleet import IDLE_TICK, Fleet
+from stoker.control.jobs import Jobs, log
+from stoker.control.parts import Parts
+from stoker.control.reconciler import Reconciler
+from stoker.gateway.calls import Inference
+from stoker.runtimes.base import Runtime
+from stoker.spec.errors import StokerError
+from stoker.spec.settings import Settings
+from stoker.store.database import Database, Deposed, StoreDown
+
+# How long engines get to end, once they have drained.
+_STOP_PATIENCE = 45.0
+
+
+class Controller:
+    def __init__(
+        self,
+        settings: Settings,
+        database: Database,
+        runtime: Runtime,
+        gateway: Inference,
+        epoch: int,
+    ) -> None:
+        self._settings = settings
+        self._database = database
+        self._runtime = runtime
+        self._gateway = gateway
+        self._epoch = epoch
+        self._loop = asyncio.get_running_loop()
+        self._woken = asyncio.Event()
+        self._parts = Parts(settings, runtime, gateway, Jobs(self._woken.set), self._wake)
+        self._reconciler = Reconciler(self._parts, database, epoch)
+        self._opened = False
+        # Set once the published table is this controller's, and so has every stored model.
+        self.started = asyncio.Event()
+
+    async def run(self) -> None:
+        """Lead until cancelled. Raises Deposed when another controller has taken over."""
+        await self._runtime.open(self._epoch)
+        self._opened = True
+        with self._listening():
+            await self._reconcile_forever()
+
+    async def shutdown(self, stop_engines: bool) -> None:
+        """Call after `run` has ended. Engines that are not stopped wait to be adopted."""
+        try:
+            if stop_engines and self._opened:
+                await self._stop_everything()
+        finally:
+            await self._parts.jobs.close()
+            await self._runtime.close()
+
+    async def _reconcile_forever(self) -> None:
+        trouble: Exception | None = None
+        while True:
+            try:
+                if isinstance(trouble, StoreDown):
+                    await self._await_reports()
+                fleet = await self._pass()
+            except Deposed:
+                raise
+            except Exception as error:
+                if type(error) is not type(trouble):
+                    trace = not isinstance(error, StokerError)
+                    log.error("Replicas are left as they are. %s", error, exc_info=trace)
+                trouble = error
+                await asyncio.sleep(IDLE_TICK)
+                continue
+            if trouble:
+                log.warning("The controller is working again.")
+                trouble = None
+            self.started.set()
+            await self._sleep(fleet.tick)
+
+    async def _await_reports(self) -> None:
+        """Gateways could not report either, and their silence must not pass for idleness."""
+        await asyncio.to_thread(self._reconciler.read)
+        await asyncio.sleep(2 + 2 * self._settings.sync_interval)
+
+    async def _stop_everything(self) -> None:
+        self._parts.closing = True
+        try:
+            with self._listening():
+                async with asyncio.timeout(self._settings.drain_timeout + _STOP_PATIENCE):
+                    while (fleet := await self._pass()).replicas or fleet.seen:
+                        await self._sleep(min(fleet.tick, 0.1))
+        except Deposed:
+            raise
+        except (StokerError, TimeoutError) as error:
+            log.warning("Stopping the engines without draining them. %s", error)
+            await self._stop_unrecorded()
+
+    async def _stop_unrecorded(self) -> None:
+        """The next controller finds these replicas gone, and mends their rows."""
+        deadline = time.monotonic() + _STOP_PATIENCE
+        while time.monotonic() < deadline:
+            seen = await self._runtime.observe()
+            left = [id for id, replica in seen.items() if replica.phase != "exited"]
+            if not left:
+                return
+            await asyncio.gather(*map(self._runtime.stop, left))
+            await asyncio.sleep(0.2)
+
+    async def _pass(self) -> Fleet:
+        self._woken.clear()
+        return await self._reconciler.run_once()
+
+    async def _sleep(self, seconds: float) -> None:
+        timer = self._loop.call_later(seconds, self._woken.set)
+        try:
+            await self._woken.wait()
+        finally:
+            timer.cancel()
+
+    def _listening(self) -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        stack.callback(self._database.on_change(self._wake))
+        return stack
+
+    def _wake(self) -> None:
+        # A download's thread may report once more after the loop has closed.
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._woken.set)

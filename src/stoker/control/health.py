@@ -1,0 +1,68 @@
+"""Phase: find the ready replicas that have stopped making progress."""
+
+from dataclasses import dataclass
+
+from stoker.control import adapters
+from stoker.control.fleet import Fleet
+from stoker.control.parts import Parts
+from stoker.control.probing import Prober
+from stoker.spec.lifecycles import ReplicaState
+from stoker.spec.table import ReplicaLoad
+from stoker.store.replicas import ReplicaRow
+
+# Seconds without an answer before a probe, if a gateway suspects it, and if it holds requests.
+_SUSPECT = 2.0
+_LOADED = 10.0
+
+
+@dataclass(slots=True)
+class _Pulse:
+    answered: int
+    felt: float
+    examining: bool = False
+
+
+class Health:
+    """Clients' answers are the evidence, and cost nothing. Only a silent replica is probed."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._pulses: dict[str, _Pulse] = {}
+
+    def run(self, fleet: Fleet) -> None:
+        known, self._pulses = self._pulses, {}
+        for replica in fleet.each(ReplicaState.READY):
+            load = fleet.replica_loads[replica.id]
+            pulse = known.get(replica.id)
+            if pulse is None or load.answered != pulse.answered:
+                pulse = _Pulse(load.answered, fleet.now)
+            self._pulses[replica.id] = pulse
+            if replica.id in self._parts.ordered:
+                adapters.synchronise(self._parts, fleet, replica)
+            if pulse.examining or fleet.now - pulse.felt >= self._patience(load):
+                self._examine(fleet, replica, pulse)
+            if load.in_flight or load.suspect:
+                fleet.return_within(0.25 if load.suspect else 0.5)
+
+    def _patience(self, load: ReplicaLoad) -> float:
+        idle = self._parts.settings.probe_interval
+        return min(idle, _SUSPECT if load.suspect else _LOADED if load.in_flight else idle)
+
+    def _examine(self, fleet: Fleet, replica: ReplicaRow, pulse: _Pulse) -> None:
+        if replica.endpoint is None:
+            return
+        parts, release = self._parts, fleet.release_of(replica)
+        prober = Prober(parts.settings, parts.runtime, replica.id, replica.endpoint, release)
+        outcome = parts.jobs.poll(("examine", replica.id, pulse.felt), prober.examine)
+        pulse.examining = outcome is None or outcome.error is not None
+        if outcome is None:
+            return
+        if outcome.error is None:
+            pulse.felt = fleet.now
+        elif replica.url:
+            cause = f"{replica.url} does not work: {outcome.error.message}"
+            fleet.move(replica, ReplicaState.STARTING, cause)
+            fleet.edit(replica, adapters={})
+            fleet.note(replica, cause, "error")
+        else:
+            parts.setbacks.replica_failed(fleet, replica, outcome.error.message)

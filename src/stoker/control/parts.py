@@ -1,0 +1,25 @@
+"""What every phase of the reconciler works with."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from stoker.control.jobs import Jobs
+from stoker.control.setbacks import Setbacks
+from stoker.gateway.calls import Inference
+from stoker.runtimes.base import Runtime
+from stoker.spec.settings import Settings
+
+
+@dataclass
+class Parts:
+    settings: Settings
+    runtime: Runtime
+    gateway: Inference
+    jobs: Jobs
+    # Asks for a pass now. Any thread may call it.
+    wake: Callable[[], None]
+    setbacks: Setbacks = field(default_factory=Setbacks)
+    # The replicas whose order this controller has given. An adopted one needs it again.
+    ordered: set[str] = field(default_factory=set)
+    # The server is going down, and takes every replica with it.
+    closing: bool = False

@@ -1,0 +1,89 @@
+"""Asking an engine for work. Its `/health` stays 200 when it is frozen, so nothing less counts."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+
+from stoker.engines import calls
+from stoker.runtimes.base import Runtime
+from stoker.spec.errors import EngineError
+from stoker.spec.release import Release
+from stoker.spec.settings import Settings
+from stoker.spec.table import Endpoint
+
+# Patience is counted in rounds, so that a controller that was itself paused condemns nobody.
+_ROUNDS = 3
+# The part of one core above which an engine that shows no other sign is taken to be working.
+_BUSY = 0.1
+
+
+@dataclass(frozen=True)
+class Prober:
+    settings: Settings
+    runtime: Runtime
+    replica: str
+    endpoint: Endpoint
+    release: Release
+
+    async def await_start(self) -> None:
+        """Return once a probe has passed. Raises EngineError if none will."""
+        began = time.monotonic()
+        timeout = self.settings.stuck_timeout / _ROUNDS
+        # When it was first found listening and not working, and its processor time then.
+        failing: tuple[float, float | None] | None = None
+        while (waited := time.monotonic() - began) < self.settings.start_timeout:
+            try:
+                return await self.probe(timeout)
+            except calls.NotListening:
+                failing = None
+                await asyncio.sleep(0.025 if waited < 2 else 0.1)
+            except EngineError as error:
+                if failing is None:
+                    failing = time.monotonic(), await self.runtime.cpu_seconds(self.replica)
+                elif (lost := time.monotonic() - failing[0]) >= self.settings.stuck_timeout:
+                    # A first request may compile kernels, which shows only as processor time.
+                    if not await self._computed(failing[1], lost):
+                        raise EngineError(f"It listens, but does not work. {error}") from error
+                    failing, timeout = None, 2 * timeout
+                await asyncio.sleep(0.1)
+        raise EngineError(
+            f"It was not ready after {self.settings.start_timeout:g} s. If it needs longer, raise "
+            "the setting `start_timeout`."
+        )
+
+    async def examine(self) -> None:
+        """Return at the first sign of progress. Raises EngineError after `stuck_timeout`."""
+        length = self.settings.stuck_timeout / _ROUNDS
+        for _ in range(_ROUNDS):
+            began = time.monotonic()
+            before = asyncio.gather(self._mark(length), self._cpu_seconds())
+            try:
+                return await self.probe(length)
+            except EngineError as error:
+                cause = error.message
+                mark, cpu = await before
+            finally:
+                before.cancel()
+            await asyncio.sleep(began + length - time.monotonic())
+            if mark is None:
+                if await self._computed(cpu, length):
+                    return None
+            elif await self._mark(length) not in (None, mark):
+                return None
+        raise EngineError(f"It made no progress for {self.settings.stuck_timeout:g} s. {cause}")
+
+    async def probe(self, timeout: float) -> None:
+        await calls.probe(self.endpoint, self.release, timeout=timeout)
+
+    async def _mark(self, timeout: float) -> float | None:
+        return await calls.progress_mark(self.endpoint, timeout=timeout)
+
+    async def _cpu_seconds(self) -> float | None:
+        # vLLM has counters, and its workers spin while they wait for a rank that is lost.
+        if self.release.kind == "vllm":
+            return None
+        return await self.runtime.cpu_seconds(self.replica)
+
+    async def _computed(self, before: float | None, seconds: float) -> bool:
+        after = None if before is None else await self.runtime.cpu_seconds(self.replica)
+        return before is not None and after is not None and after - before > _BUSY * seconds

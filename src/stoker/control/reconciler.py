@@ -1,0 +1,71 @@
+"""One pass: read the store, look at the runtime, decide in phases, and commit it all at once."""
+
+import asyncio
+
+from stoker.control import table
+from stoker.control.admitting import Admitting
+from stoker.control.converging import Converging
+from stoker.control.draining import Draining
+from stoker.control.fleet import Fleet
+from stoker.control.health import Health
+from stoker.control.parts import Parts
+from stoker.control.preparing import Preparing
+from stoker.control.processes import Processes
+from stoker.control.room import MakingRoom
+from stoker.control.scaling import Scaling
+from stoker.control.summary import summarise
+from stoker.spec.table import ModelEntry
+from stoker.store import routing
+from stoker.store.database import Database
+
+
+class Reconciler:
+    def __init__(self, parts: Parts, database: Database, epoch: int) -> None:
+        self._parts = parts
+        self._database = database
+        self._epoch = epoch
+        self._processes = Processes(parts)
+        self._preparing = Preparing(parts)
+        self._admitting = Admitting(parts)
+        self._health = Health(parts)
+        self._scaling = Scaling()
+        self._room = MakingRoom(parts)
+        self._converging = Converging(parts)
+        self._draining = Draining(parts)
+        self._published: list[ModelEntry] | None = None
+        self._version = 0
+
+    async def run_once(self) -> Fleet:
+        fleet = await asyncio.to_thread(self.read)
+        fleet.seen = await self._parts.runtime.observe()
+
+        self._processes.run(fleet)
+        self._preparing.run(fleet)
+        self._admitting.run(fleet)
+        self._health.run(fleet)
+        self._scaling.run(fleet)
+        await self._room.run(fleet, self._scaling.scalers, self._admitting.start_seconds)
+        self._converging.run(fleet, self._room.held)
+        self._draining.run(fleet)
+        summarise(self._parts, fleet, self._preparing.steps, self._room.crowded)
+
+        entries = table.entries(fleet)
+        if fleet.changed or entries != self._published:
+            # Whether a commit that fails took effect cannot be known.
+            self._published = None
+            self._version = await asyncio.to_thread(self._commit, fleet, entries)
+            self._published = entries
+            self._database.changed()
+        self._draining.published(fleet, self._version)
+        self._parts.jobs.sweep()
+        self._parts.setbacks.tidy(fleet)
+        return fleet
+
+    def read(self) -> Fleet:
+        with self._database.read() as conn:
+            return Fleet(conn)
+
+    def _commit(self, fleet: Fleet, entries: list[ModelEntry]) -> int:
+        with self._database.lead(self._epoch) as conn:
+            fleet.commit(conn)
+            return routing.publish(conn, entries)

@@ -1,0 +1,136 @@
+"""Phase: when a replica waits for room, take some from the models that need it least."""
+
+from collections.abc import Mapping, Sequence
+
+from stoker.control.converging import least_missed, retire
+from stoker.control.fleet import Fleet
+from stoker.control.parts import Parts
+from stoker.policy.room import Claim, Tenant, evictable, in_turn
+from stoker.policy.scaling import Scaler
+from stoker.spec.lifecycles import ReplicaState
+from stoker.store.replicas import ReplicaRow
+
+_R = ReplicaState
+
+
+class MakingRoom:
+    """A replica that does not fit is ordered all the same, so a cluster sees the demand."""
+
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._since: dict[str, float] = {}
+        # While room is being made for one model, every other is held back.
+        self.held: set[str] = set()
+        # Why a model could not have its next replica even if all that may give way did.
+        self.crowded: dict[str, str] = {}
+
+    async def run(
+        self, fleet: Fleet, scalers: Mapping[str, Scaler], start_seconds: Mapping[str, float]
+    ) -> None:
+        was_held, self.held, self.crowded = self.held, set(), {}
+        waiting = await self._waiting(fleet)
+        kept = {name: since for name, since in self._since.items() if name in was_held}
+        self._since = kept | {name: self._since.get(name, fleet.now) for name in waiting}
+        if not waiting:
+            return
+        tenants = _tenants(fleet, scalers, start_seconds)
+        leaving = [replica.id for replica in fleet.each(_R.DRAINING, _R.STOPPING)]
+        for claim in in_turn(self._claim(fleet, name) for name in waiting):
+            replica = waiting[claim.model][0]
+            if not await self._fits(fleet, replica, leaving):
+                candidates = evictable(claim, tenants, fleet.now)
+                victims = await self._victims(fleet, replica, leaving, candidates)
+                if not victims:
+                    await self._note_if_hopeless(fleet, replica)
+                    continue
+                for id in victims:
+                    victim, reason = fleet.replicas[id], f"Making room for {claim.model}"
+                    fleet.note(victim, f"{id} gives way to {claim.model}")
+                    if victim.state is _R.READY:
+                        scalers[victim.model].yielded()
+                    retire(fleet, victim, reason)
+            self._reserve(fleet, claim.model, waiting)
+            return
+
+    async def _waiting(self, fleet: Fleet) -> dict[str, list[ReplicaRow]]:
+        """The replicas that are pending for want of room, by model."""
+        waiting: dict[str, list[ReplicaRow]] = {}
+        for replica in fleet.each(_R.STARTING):
+            seen = fleet.seen.get(replica.id)
+            if seen and seen.phase == "pending" and replica.pid is None:
+                if replica.model in waiting:
+                    waiting[replica.model].append(replica)
+                elif not await self._fits(fleet, replica, ()):
+                    waiting[replica.model] = [replica]
+        return waiting
+
+    def _claim(self, fleet: Fleet, name: str) -> Claim:
+        placed = [replica for replica in fleet.of(name, _R.STARTING, _R.READY) if replica.endpoint]
+        urgent = len(placed) < max(1, fleet.models[name].spec.replicas.min)
+        return Claim(name, self._since[name], urgent)
+
+    async def _fits(self, fleet: Fleet, replica: ReplicaRow, without: Sequence[str]) -> bool:
+        needs = fleet.release_of(replica).needs
+        return (await self._parts.runtime.room(needs, without=[replica.id, *without])).fits == "now"
+
+    async def _victims(
+        self, fleet: Fleet, replica: ReplicaRow, leaving: list[str], candidates: list[str]
+    ) -> list[str]:
+        """The first candidates that free enough, less any that turn out not to be needed."""
+        if not candidates or not await self._fits(fleet, replica, leaving + candidates):
+            return []
+        chosen: list[str] = []
+        for id in candidates:
+            chosen.append(id)
+            if await self._fits(fleet, replica, leaving + chosen):
+                break
+        for id in chosen[-2::-1]:
+            fewer = [other for other in chosen if other != id]
+            if await self._fits(fleet, replica, leaving + fewer):
+                chosen = fewer
+        return chosen
+
+    async def _note_if_hopeless(self, fleet: Fleet, replica: ReplicaRow) -> None:
+        """One machine gains no nodes, so what every `min` leaves no room for has failed."""
+        if self._parts.settings.ray or not self._claim(fleet, replica.model).urgent:
+            return
+        spare = [replica.id]
+        for name, model in fleet.models.items():
+            placed = [r.id for r in fleet.of(name, _R.READY) + fleet.of(name, _R.STARTING)]
+            spare += placed[model.spec.replicas.min :]
+            spare += [r.id for r in fleet.of(name, _R.WARM, _R.DRAINING, _R.STOPPING)]
+        room = await self._parts.runtime.room(fleet.release_of(replica).needs, without=spare)
+        if room.fits != "now":
+            advice = "Lower a model's `min`, so that it can give way, or ask for less."
+            self.crowded[replica.model] = f"{room.reason} {advice}".strip()
+
+    def _reserve(self, fleet: Fleet, model: str, waiting: Mapping[str, list[ReplicaRow]]) -> None:
+        self.held = fleet.models.keys() - {model}
+        for replica in fleet.each(_R.DRAINING):
+            if replica.model != model and not replica.detail:
+                # It would otherwise rest or come back, in room that has been counted as free.
+                fleet.edit(replica, detail=f"Making room for {model}")
+        for name in waiting.keys() - {model}:
+            for replica in waiting[name]:
+                retire(fleet, replica, f"Waiting its turn after {model}")
+
+
+def _tenants(
+    fleet: Fleet, scalers: Mapping[str, Scaler], start_seconds: Mapping[str, float]
+) -> list[Tenant]:
+    tenants = []
+    for name, scaler in scalers.items():
+        model, ready = fleet.models[name], fleet.of(name, _R.READY)
+        # A rollout counts on the replicas that its plan names.
+        if model.plan is None:
+            tenant = Tenant(
+                model=name,
+                min=model.spec.replicas.min,
+                ready=tuple(replica.id for replica in least_missed(fleet, ready)),
+                warm=tuple(replica.id for replica in fleet.of(name, _R.WARM)),
+                last_used=scaler.last_used,
+                ready_since=max((replica.since for replica in ready), default=0.0),
+                start_seconds=start_seconds.get(name, 30.0),
+            )
+            tenants.append(tenant)
+    return tenants

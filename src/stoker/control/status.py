@@ -1,0 +1,103 @@
+"""The views of models, worked out from their rows so that they are never behind them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from sqlalchemy import Connection
+
+from stoker.spec.lifecycles import ModelState, ReplicaState
+from stoker.spec.release import Release
+from stoker.spec.views import AdapterView, ModelView, ReplicaView, StepView
+from stoker.store import releases, replicas, routing
+from stoker.store.models import ModelRow
+from stoker.store.replicas import ReplicaRow
+
+
+def describe(conn: Connection, rows: Sequence[ModelRow]) -> list[ModelView]:
+    current = releases.some(conn, [row.release for row in rows if row.release is not None])
+    live: defaultdict[str, list[ReplicaRow]] = defaultdict(list)
+    for replica in replicas.live(conn, rows[0].name if len(rows) == 1 else None):
+        live[replica.model].append(replica)
+    in_flight: Counter[str] = Counter()
+    queued: Counter[str] = Counter()
+    for report in routing.reports(conn):
+        in_flight.update({id: load.in_flight for id, load in report.replicas.items()})
+        queued.update({name: load.queued for name, load in report.models.items()})
+    views = []
+    for row in rows:
+        release = None if row.release is None else current[row.release].release
+        views.append(_model(row, release, live[row.name], in_flight, queued[row.name]))
+    return views
+
+
+def state_of(row: ModelRow, live: Sequence[ReplicaRow]) -> ModelState:
+    if row.desire != "run":
+        return ModelState.STOPPED if row.desire == "stop" else ModelState.DELETING
+    targets = {target.release for target in row.targets if target.share > 0}
+    if any(r.state is ReplicaState.READY and r.release in targets for r in live):
+        return ModelState.READY
+    if row.failed:
+        return ModelState.FAILED
+    if row.release is None:
+        return ModelState.PREPARING
+    return ModelState.STARTING if row.wanted or row.spec.replicas.min else ModelState.IDLE
+
+
+def _model(
+    row: ModelRow,
+    release: Release | None,
+    live: list[ReplicaRow],
+    in_flight: Counter[str],
+    queued: int,
+) -> ModelView:
+    step = row.step
+    return ModelView(
+        name=row.name,
+        state=state_of(row, live),
+        engine=release.engine if release else None,
+        commit=release.commit if release else None,
+        replicas=[_replica(replica, in_flight[replica.id]) for replica in live],
+        release=row.release,
+        task=release.task if release else None,
+        chats=release.chats if release else True,
+        wanted=row.wanted,
+        queued=queued,
+        adapters=[_adapter(name, source, live) for name, source in row.spec.adapters.items()],
+        step=StepView(text=step.text, done=step.done, total=step.total) if step else None,
+        notes=list(release.notes) if release else [],
+        error=row.error,
+        error_param=row.error_param,
+        failures=row.failures,
+        permanent=row.permanent,
+        rollout=row.rollout,
+        settled=row.settled == row.generation and row.rollout is None,
+        spec=row.spec,
+        created=row.created,
+    )
+
+
+def _replica(row: ReplicaRow, in_flight: int) -> ReplicaView:
+    return ReplicaView(
+        id=row.id,
+        state=row.state,
+        pid=row.pid,
+        node=row.node,
+        in_flight=in_flight,
+        release=row.release,
+        created=row.created,
+        detail=row.detail,
+    )
+
+
+def _adapter(name: str, source: str, live: list[ReplicaRow]) -> AdapterView:
+    tried = {
+        replica.id: outcome.error
+        for replica in live
+        if (outcome := replica.adapters.get(name)) and outcome.source == source
+    }
+    return AdapterView(
+        name=name,
+        source=source,
+        replicas=[id for id, error in tried.items() if error is None],
+        errors={id: error for id, error in tried.items() if error is not None},
+    )

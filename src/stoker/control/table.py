@@ -1,0 +1,64 @@
+"""The table that gateways route by."""
+
+from stoker.control import adapters
+from stoker.control.fleet import Fleet
+from stoker.spec.lifecycles import ReplicaState
+from stoker.spec.plan import Target
+from stoker.spec.table import Capabilities, ModelEntry, ReleaseEntry, ReplicaEntry
+from stoker.store.models import ModelRow
+
+
+def entries(fleet: Fleet) -> list[ModelEntry]:
+    return [_model(fleet, model) for model in fleet.models.values() if model.desire == "run"]
+
+
+def _model(fleet: Fleet, model: ModelRow) -> ModelEntry:
+    spec = model.spec
+    return ModelEntry(
+        name=model.name,
+        releases=tuple(_release(fleet, target) for target in model.targets),
+        replicas=tuple(
+            ReplicaEntry(
+                id=replica.id,
+                release=replica.release,
+                endpoint=replica.endpoint,
+                node=replica.node or "127.0.0.1",
+                adapters=adapters.routable(fleet, replica),
+                checking=replica.state is ReplicaState.STARTING,
+            )
+            for replica in fleet.of(model.name, ReplicaState.READY, ReplicaState.STARTING)
+            if replica.endpoint
+            and (replica.state is ReplicaState.READY or replica.id in fleet.checking)
+        ),
+        aliases=spec.aliases,
+        adapters=tuple(spec.adapters),
+        routes=spec.routes,
+        public=spec.public,
+        max_concurrent=spec.max_concurrent,
+        min_replicas=spec.replicas.min,
+        created=int(model.created),
+        refusal=_refusal(fleet, model),
+    )
+
+
+def _release(fleet: Fleet, target: Target) -> ReleaseEntry:
+    row = fleet.releases[target.release]
+    return ReleaseEntry(
+        id=row.id,
+        kind=row.release.kind,
+        task=row.release.task,
+        served_name=row.release.served_name,
+        capabilities=row.capabilities or Capabilities(),
+        share=target.share,
+        on_trial=target.on_trial,
+        priority_scheduling=row.release.priority_scheduling,
+    )
+
+
+def _refusal(fleet: Fleet, model: ModelRow) -> str | None:
+    if model.name in fleet.refusing:
+        # The cause may quote a log or name a path, which is for operators and not for clients.
+        return f"{model.name} has no working engine. `stoker status {model.name}` says why."
+    if model.spec.replicas.max == 0:
+        return f"{model.name} is scaled to 0. `stoker scale {model.name} 1` starts it."
+    return None
