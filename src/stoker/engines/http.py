@@ -23,7 +23,7 @@ _MAX_REPLY = 32 * MIB
 
 
 class NotListening(EngineError):
-    """Nothing takes connections at the engine's address, as while it starts."""
+    """The engine takes no connections yet, or says that it is still loading."""
 
 
 @dataclass(frozen=True)

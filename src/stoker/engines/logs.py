@@ -52,7 +52,9 @@ def _pick(lines: list[str]) -> str:
                 # pydantic gives the reason on the next lines, followed by all of its input.
                 detail = " ".join(lines[index + 1 : index + 3]).partition(" [type=")[0]
                 return " ".join(detail.split()).removeprefix("Value error, ") or line
-            return line
+            bare = ":" not in line
+            statement = next((t for t in reversed(lines[:index]) if t.strip(" ^~")), "")
+            return f"{line}: {statement.strip()}" if bare and statement.startswith(" ") else line
     alarms = [line for _, line in telling if _ALARM.search(line) and not line.startswith(" ")]
     direct = [line for line in alarms if not _ECHO.search(line)]
     return (direct or alarms or [line for _, line in telling] or [""])[-1]

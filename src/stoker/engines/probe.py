@@ -5,7 +5,7 @@ import io
 import wave
 from typing import Any
 
-from stoker.engines.http import Reply, request
+from stoker.engines.http import NotListening, Reply, request
 from stoker.spec.errors import EngineError
 from stoker.spec.release import Release
 from stoker.spec.table import Endpoint
@@ -53,6 +53,8 @@ async def _work(endpoint: Endpoint, release: Release, task: str, timeout: float)
 async def _any_work(endpoint: Endpoint, release: Release, timeout: float) -> None:
     """Try each kind of work. An engine that offers none of them is judged by its health route."""
     health = await request(endpoint, "GET", release.recipe.health, timeout=timeout)
+    if health.status == 503:
+        raise NotListening(f"The engine is not ready: {health.complaint}")
     # Hosted services rarely have a health route.
     if not health.ok and (release.kind != "urls" or health.status >= 500):
         raise EngineError(f"The engine's {release.recipe.health} gave {health.complaint}")

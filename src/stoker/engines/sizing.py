@@ -85,6 +85,12 @@ def on_gpus(card: ModelCard, recipe: Recipe, args: Flags, *, vllm: bool) -> Fit:
             "Leave it out, or make them agree.",
             param="resources.gpus",
         )
+    if wanted and (number(args, "gpu-memory-utilization") or 0) > wanted:
+        raise BadInput(
+            f"--gpu-memory-utilization gives a replica more than its share of a GPU, {wanted:g}. "
+            "Leave the flag out, or raise resources.gpus.",
+            param="args.gpu-memory-utilization",
+        )
     dtype = str(args.get("dtype", "auto"))
     weights = card.bytes_in("float16" if dtype == "auto" else dtype) * parallel(args, "data")
     # These shrink the weights as they load, by a factor that only the engine knows.

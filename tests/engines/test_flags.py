@@ -1,0 +1,107 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stoker.engines.flags import check, parse_help, words
+from stoker.spec.errors import BadInput
+from stoker.spec.flags import parse_flags
+from tests.engines.machines import resolved
+from tests.support import fake_engine
+
+LINES = Path(fake_engine.__file__).with_name("flags.txt").read_text().splitlines()
+OPTIONS = parse_help("".join(f"  {line}\n{'':24}--not-a-flag is named here\n" for line in LINES))
+
+
+def line(**args):
+    written = {name.replace("_", "-"): value for name, value in args.items()}
+    return words(check(written, OPTIONS, "vLLM")[0])
+
+
+def test_every_long_flag_in_the_help_is_known_and_nothing_else():
+    assert {text.split()[0].strip(",")[2:] for text in LINES if text[1] == "-"} <= set(OPTIONS)
+    assert "not-a-flag" not in OPTIONS
+
+
+@pytest.mark.parametrize(
+    ("args", "expected"),
+    [
+        ({"enable_prefix_caching": False}, ["--no-enable-prefix-caching"]),
+        ({"no_enable_prefix_caching": True}, ["--no-enable-prefix-caching"]),
+        ({"enforce_eager": "True"}, ["--enforce-eager"]),
+        ({"disable_log_stats": False}, []),
+        ({"max_model_len": -1}, ["--max-model-len=-1"]),
+        ({"max_model_l": "4k"}, ["--max-model-len", "4k"]),
+        ({"device_memory_utilization": 0.5}, ["--gpu-memory-utilization", "0.5"]),
+        ({"allowed_media_domains": ["a", "b"]}, ["--allowed-media-domains", "a", "b"]),
+        ({"allowed_origins": ["a"]}, ["--allowed-origins", '["a"]']),
+        ({"hf_overrides": {"a": None}}, ["--hf-overrides", '{"a": null}']),
+        ({"dtype": "${DTYPE}"}, ["--dtype", "${DTYPE}"]),
+        ({"tool_call_parser": "from_a_plugin"}, ["--tool-call-parser", "from_a_plugin"]),
+        ({"task": "embed"}, ["--runner", "pooling", "--convert", "embed"]),
+        ({"disable_log_requests": True}, []),
+        (
+            {"structured_outputs_config": {"a": 1}, "guided_decoding_backend": "xgrammar"},
+            ["--structured-outputs-config", '{"backend": "xgrammar", "a": 1}'],
+        ),
+    ],
+)
+def test_a_flag_is_spelled_as_the_engine_takes_it(args, expected):
+    assert line(**args) == expected
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "message"),
+    [
+        ("max-model-length", 1, "has no flag --max-model-length. Did you mean --max-model-len?"),
+        ("swap-space", 4, "has no flag --swap-space"),
+        ("task", "juggle", "has no flag --task"),
+        ("max-num", 1, "has no flag --max-num"),
+        ("dtype", "fp16", "cannot be 'fp16'. It takes auto, bfloat16"),
+        ("max-model-len", True, "needs a value"),
+        ("enforce-eager", "often", "true or false"),
+    ],
+)
+def test_a_flag_that_would_stop_the_engine_is_refused(flag, value, message):
+    with pytest.raises(BadInput) as refusal:
+        check({flag: value}, OPTIONS, "vLLM")
+    assert message in refusal.value.message
+    assert refusal.value.param == f"args.{flag}"
+
+
+def test_an_engine_that_still_has_the_old_flag_keeps_it():
+    assert check({"task": "embed"}, parse_help("  --task TASK\n"), "vLLM") == (
+        {"task": "embed"},
+        [],
+    )
+
+
+WORD = st.text("abc{}' $.=", min_size=1).map("x{}".format)
+VALUE = st.just(True) | st.integers() | WORD | st.lists(WORD, min_size=2, max_size=3)
+
+
+@given(
+    st.dictionaries(
+        st.sampled_from(["seed", "x-y", "z"]), VALUE | st.dictionaries(WORD, VALUE, max_size=2)
+    )
+)
+def test_flags_survive_the_trip_through_a_command_line(args):
+    assert parse_flags(words(args)) == args
+
+
+@pytest.mark.slow
+def test_the_engine_is_asked_once_and_only_about_a_users_flags(settings, vllm, weights):
+    resolved(settings, weights, vllm)
+    assert vllm.calls() == []
+    for seed in (1, 2):
+        release = resolved(settings, weights, vllm, args={"seed": seed, "task": "generate"})
+    assert vllm.calls() == [["serve", "--help=all"]]
+    assert release.notes == ("--task became --runner generate",)
+
+
+def test_flags_pass_unchecked_when_the_engine_will_not_list_them(settings, vllm, weights):
+    (vllm.path / "bin/vllm").write_text("#!/bin/sh\nexit 1\n")
+    release = resolved(settings, weights, vllm, args={"made-up": 1})
+    assert release.args["made-up"] == 1
+    assert "unchecked" in release.notes[0]
