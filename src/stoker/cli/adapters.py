@@ -25,9 +25,9 @@ def add(
 
     source = absolute(parse_spec({"source": source}), Path.cwd()).source or source
     client = options.connect()
-    client.add_adapter(name, adapter, source)
+    changed = client.add_adapter(name, adapter, source)
     with waiting(client) as wait:
-        wait.for_models([name])
+        wait.for_adapter(changed, adapter)
 
 
 @app.command()
@@ -36,6 +36,6 @@ def remove(name: options.ModelName, adapter: Adapter) -> None:
     from stoker.cli.waiting import waiting
 
     client = options.connect()
-    client.remove_adapter(name, adapter)
+    changed = client.remove_adapter(name, adapter)
     with waiting(client) as wait:
-        wait.for_models([name])
+        wait.for_adapter(changed, adapter)

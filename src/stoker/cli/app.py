@@ -4,7 +4,19 @@ from typing import Annotated
 
 import typer
 
-from stoker.cli import adapters, chat, db, engines, keys, logs, models, rollouts, serve, status
+from stoker.cli import (
+    adapters,
+    chat,
+    db,
+    doctor,
+    engines,
+    keys,
+    logs,
+    models,
+    rollouts,
+    serve,
+    status,
+)
 from stoker.cli.output import say
 
 app = typer.Typer(
@@ -26,6 +38,7 @@ app.add_typer(keys.app, name="keys")
 app.add_typer(keys.usage_app)
 app.add_typer(engines.app, name="engines")
 app.add_typer(db.app, name="db")
+app.add_typer(doctor.app)
 
 
 def _show_version(wanted: bool) -> None:

@@ -18,14 +18,20 @@ _REQUESTS: dict[str, tuple[str, dict[str, object]]] = {
 }
 
 
+def kind_of(model: ModelView) -> str:
+    """Which example suits it. Of a command or an address nothing is known, and most can chat."""
+    if model.task == "generate":
+        return "chat" if model.chats else "complete"
+    return "chat" if model.task in (None, "unknown") else str(model.task)
+
+
 def curl_line(url: str, model: ModelView, key: str | None) -> str:
     """`key` is shell text that gives the key, so that the secret itself is never printed."""
-    kind = "complete" if model.task == "generate" and not model.chats else model.task or "chat"
-    if kind == "transcribe":
+    if (kind := kind_of(model)) == "transcribe":
         route = "audio/transcriptions"
         words = ["--form-string", f"model={model.name}", "-F", "file=@speech.wav"]
     else:
-        route, fields = _REQUESTS.get(kind, _REQUESTS["chat"])
+        route, fields = _REQUESTS[kind]
         body = json.dumps({"model": model.name, **fields})
         words = ["-H", "Content-Type: application/json", "-d", body]
     header = f' -H "Authorization: Bearer {key}"' if key else ""

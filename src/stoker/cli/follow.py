@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from stoker.cli.follow_rollout import RolloutDisplay, verdict
 from stoker.cli.stages import Stages
+from stoker.cli.status import ready_count
 from stoker.client import Client, ModelView, NotFound, RolloutView
 from stoker.spec.lifecycles import ModelState
 from stoker.spec.progress import Step
@@ -15,6 +16,17 @@ if TYPE_CHECKING:
     from stoker.spec.config import Config
 
 POLL = 0.3
+
+
+def is_short(model: ModelView) -> bool:
+    """Whether a failure keeps a serving model below its least number of replicas."""
+    serving = model.state is ModelState.READY
+    return serving and model.failures > 0 and ready_count(model) < model.spec.replicas.min
+
+
+def is_hopeless(model: ModelView) -> bool:
+    """Whether it failed in a way that needs a person, as a wrong name or a full disk does."""
+    return model.state is ModelState.FAILED and (model.permanent or model.release is None)
 
 
 class Follower:
@@ -77,7 +89,7 @@ class Follower:
 
     def discard_if_stillborn(self, model: ModelView) -> None:
         """A model that never had a release has no history, so a mistyped one leaves no trace."""
-        if model.permanent and model.release is None:
+        if model.state is ModelState.FAILED and model.release is None:
             with suppress(NotFound):
                 self.client.delete(model.name)
             self.gone(model.name, patience=10)
@@ -90,8 +102,17 @@ class Follower:
         ]
         if rollout := self.rollouts.get(model.name):
             found += self.objections(rollout)
-        if model.state is ModelState.FAILED:
-            found.append(self._place(model.name, model.error or "It failed.", model.error_param))
+        if model.state is ModelState.FAILED or is_short(model):
+            cause = self._place(model.name, model.error or "It failed.", model.error_param)
+            if model.state is ModelState.READY:
+                cause += (
+                    f"\nIt serves with {ready_count(model)} of {model.spec.replicas.min} replicas."
+                )
+            if not is_hopeless(model):
+                cause += (
+                    f"\nStoker keeps trying. `stoker logs {model.name}` shows the engine's log."
+                )
+            found.append(cause)
         return found
 
     def objections(self, rollout: RolloutView) -> list[str]:

@@ -91,7 +91,7 @@ def scale(
     client = options.connect()
     client.scale(name, *bounds)
     with waiting(client) as wait:
-        wait.for_models([name])
+        wait.for_model(name)
 
 
 @app.command()

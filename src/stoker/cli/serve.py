@@ -38,7 +38,7 @@ def serve(
     ] = None,
     role: Annotated[
         Literal["all", "gateway", "controller"] | None,
-        typer.Option(help="What this process does; by default all."),
+        typer.Option("--role", metavar="ROLE", help="all (the default), gateway or controller."),
     ] = None,
     no_auth: Annotated[bool, typer.Option("--no-auth", help="Inference needs no key.")] = False,
     others: Annotated[
@@ -51,7 +51,6 @@ def serve(
     With no MODEL and no file, the models of the last run come back. Ctrl-C lets open requests
     finish, then stops everything.
     """
-    from stoker import server
     from stoker.cli.declare import specs_of
     from stoker.cli.startup import Startup
     from stoker.spec.config import load_config, load_settings
@@ -74,6 +73,9 @@ def serve(
         if twice := specs.keys() & config.models.keys():
             raise BadInput(f"{min(twice)} is also a model in {file}. Give this one another --name.")
         specs |= config.models
+
+    # Last, as it is the slowest, and a mistake in the command line need not wait for it.
+    from stoker import server
 
     with Startup(settings, list(specs), config) as startup:
         server.serve(settings, specs, startup.begin)

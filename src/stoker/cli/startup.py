@@ -99,6 +99,8 @@ class Startup:
 
     def _follow(self, follower: "Follower") -> list["ModelView"]:
         """The models that serve, once one does or none can."""
+        from stoker.cli.follow import is_hopeless
+
         names = self._names or [
             model.name
             for model in follower.client.models()
@@ -115,12 +117,10 @@ class Startup:
                 models.append(model)
                 for problem in follower.problems(model):
                     follower.say_once(f"Error: {problem}", "red")
-                if model.state is ModelState.FAILED and not model.permanent:
-                    follower.say_once(f"Stoker keeps trying. See `stoker logs {model.name}`.")
             serving = [model for model in models if model.state is not ModelState.FAILED]
             if serving or not models or not self._names:
                 return sorted(serving, key=lambda model: names.index(model.name))
-            if all(model.permanent for model in models):
+            if all(map(is_hopeless, models)):
                 self._failed = True
                 for model in models:
                     follower.discard_if_stillborn(model)
@@ -128,16 +128,16 @@ class Startup:
             self._pause(_RETRY_POLL)
 
     def _welcome(self, url: str, serving: list["ModelView"]) -> None:
-        from stoker.cli.example import curl_line, key_for
+        from stoker.cli.example import curl_line, key_for, kind_of
 
         if not serving:
             self._say("No model is serving. Add one with `stoker deploy MODEL`.")
         elif self._settings.role != "controller":
-            firsts = {model.task: model for model in reversed(serving)}
+            firsts = {kind_of(model): model for model in reversed(serving)}
             lines = [
                 f"  {curl_line(url, model, key_for(url, model.name, self._home))}\n"
                 for model in serving
-                if model is firsts[model.task]
+                if model is firsts[kind_of(model)]
             ]
             names = ", ".join(model.name for model in serving)
             self._say(f"Serving {names} at {url}/v1", colour="green")

@@ -43,14 +43,17 @@ def status(
         _show_detail(client, models[0])
 
 
+def ready_count(model: "ModelView") -> int:
+    return sum(replica.state is ReplicaState.READY for replica in model.replicas)
+
+
 def _row(model: "ModelView") -> tuple[object, ...]:
-    ready = sum(replica.state is ReplicaState.READY for replica in model.replicas)
     bounds = model.spec.replicas
     scaled = f" ({bounds.min}:{bounds.max})" if bounds.min != bounds.max else ""
     return (
         model.name,
         model.state,
-        f"{ready}/{model.wanted}{scaled}",
+        f"{ready_count(model)}/{model.wanted}{scaled}",
         sum(replica.in_flight for replica in model.replicas),
         model.queued,
         model.engine,

@@ -8,8 +8,9 @@ from stoker.cli.follow import Follower
 from stoker.cli.follow_rollout import verdict
 from stoker.cli.output import counted, note, say, show_json
 from stoker.cli.stages import open_stages
+from stoker.cli.status import ready_count
 from stoker.client import Change, Client, ModelView, RolloutView
-from stoker.spec.lifecycles import ModelState, ReplicaState
+from stoker.spec.lifecycles import ModelState
 
 if TYPE_CHECKING:
     from stoker.spec.config import Config
@@ -32,24 +33,31 @@ class Wait:
         for change in changes:
             if change.action == "delete":
                 self.for_deletion(change.model)
-        self.for_models([change.model for change in changes if change.action != "delete"])
+        created = {change.model for change in changes if change.action == "create"}
+        for model in self._settle(
+            [change.model for change in changes if change.action != "delete"]
+        ):
+            self._judge(model)
+            if model.name in created:
+                self._follower.discard_if_stillborn(model)
 
-    def for_models(self, names: Sequence[str]) -> None:
-        missing = set(names)
-        for model in self._follower.settle(names):
-            missing.remove(model.name)
-            self.problems += self._follower.problems(model)
-            if rollout := self._follower.rollouts.get(model.name):
-                self._conclude(rollout)
-            elif model.state is not ModelState.FAILED:
-                self.results.append(_summary(model))
-            elif not model.permanent:
-                self.problems[-1] += (
-                    f"\nStoker keeps trying. `stoker logs {model.name}` shows the engine's log, "
-                    f"and `stoker delete {model.name}` gives up."
-                )
-            self._follower.discard_if_stillborn(model)
-        self.problems += [f"{name} was deleted before it was ready." for name in sorted(missing)]
+    def for_model(self, name: str) -> None:
+        for model in self._settle([name]):
+            self._judge(model)
+
+    def for_adapter(self, changed: ModelView, adapter: str) -> None:
+        """The model's other adapters, and their failures, are not this command's business."""
+        if changed.rollout is not None:
+            self._follower.watch(self._follower.client.rollout(changed.rollout))
+        for model in self._settle([changed.name]):
+            model.adapters = [each for each in model.adapters if each.name == adapter]
+            if problems := self._follower.problems(model):
+                self.problems += problems
+            elif model.adapters:
+                loaded = counted(len(model.adapters[0].replicas), "replica")
+                self.results.append(f"{adapter} is an adapter of {model.name}, loaded on {loaded}.")
+            else:
+                self.results.append(f"Removed {adapter} from {model.name}.")
 
     def for_rollout(self, rollout: RolloutView) -> RolloutView:
         rollout = self._follower.rollout(rollout)
@@ -57,15 +65,30 @@ class Wait:
         self.problems += self._follower.objections(rollout)
         return rollout
 
+    def for_deletion(self, name: str) -> None:
+        self._follower.gone(name)
+        self.results.append(f"Deleted {name}.")
+
+    def _settle(self, names: Sequence[str]) -> Iterator[ModelView]:
+        missing = set(names)
+        for model in self._follower.settle(names):
+            missing.remove(model.name)
+            yield model
+        self.problems += [f"{name} was deleted before it was ready." for name in sorted(missing)]
+
+    def _judge(self, model: ModelView) -> None:
+        problems = self._follower.problems(model)
+        self.problems += problems
+        if rollout := self._follower.rollouts.get(model.name):
+            self._conclude(rollout)
+        elif not problems:
+            self.results.append(_summary(model))
+
     def _conclude(self, rollout: RolloutView) -> None:
         for reason in rollout.overridden:
             self._follower.say_once(f"Overridden by --force: {reason}", "yellow")
         if rollout.ok:
             self.results.append(verdict(rollout))
-
-    def for_deletion(self, name: str) -> None:
-        self._follower.gone(name)
-        self.results.append(f"Deleted {name}.")
 
 
 @contextmanager
@@ -88,7 +111,7 @@ def waiting(client: Client, config: "Config | None" = None, advice: str = "") ->
 
 
 def _summary(model: ModelView) -> str:
-    if ready := sum(replica.state is ReplicaState.READY for replica in model.replicas):
+    if ready := ready_count(model):
         return f"{model.name} is ready, with {counted(ready, 'replica')}."
     wakes = model.state is ModelState.IDLE and model.spec.replicas.max > 0
     return f"{model.name} is {model.state}." + (" A request starts it." if wakes else "")

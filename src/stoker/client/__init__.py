@@ -67,7 +67,8 @@ class Client(Connection):
     """Talks to one server. Every failure is a `StokerError`.
 
     `url` and `api_key` default to `STOKER_URL` and `STOKER_API_KEY`, then to what the server wrote
-    in `STOKER_HOME`. Methods return once a change is accepted; `wait` waits for its effect.
+    in `home`, by default `STOKER_HOME`. Methods return once a change is accepted, and `wait` waits
+    for its effect.
     """
 
     def models(self) -> list[ModelView]:

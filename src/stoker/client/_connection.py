@@ -28,19 +28,20 @@ class Connection:
         url: str | None = None,
         api_key: str | None = None,
         *,
+        home: Path | None = None,
         timeout: float = 60,
         verify: ssl.SSLContext | bool = True,
     ) -> None:
-        home = Home.from_environment()
-        address = _address(url or os.environ.get("STOKER_URL") or _running(home))
+        files = Home(home) if home else Home.from_environment()
+        address = _address(url or os.environ.get("STOKER_URL") or _running(files))
         local = _is_loopback(address.host)
         self.url = str(address).rstrip("/").removesuffix("/v1")
-        at_home = self.url == _read(home.address)
+        at_home = self.url == _read(files.address)
         if api_key is None:
             api_key = os.environ.get("STOKER_API_KEY", "").strip()
             # This home's key is not for another machine's server.
             if not api_key and (local or at_home):
-                api_key = _read(home.admin_key)
+                api_key = _read(files.admin_key)
         if not (api_key.isascii() and api_key.isprintable()):
             raise BadInput("The API key holds a character that no key has. Check STOKER_API_KEY.")
         self._http = httpx.Client(

@@ -27,8 +27,8 @@ def install(app: FastAPI) -> None:
         if isinstance(error.body, bytes):
             return refusal(BadInput("Send the body as JSON, with Content-Type: application/json."))
         mistakes = error.errors()[:_MOST_MISTAKES]
-        message = " ".join(map(_describe, mistakes))
-        return refusal(BadInput(message, param=_place(mistakes[0])))
+        message = "\n".join(map(_describe, mistakes))
+        return refusal(BadInput(message, param=_param(mistakes[0])))
 
     @app.exception_handler(HTTPException)
     async def framework(request: Request, error: HTTPException) -> Response:
@@ -49,14 +49,17 @@ def install(app: FastAPI) -> None:
         return reply
 
 
-def _place(mistake: Mapping[str, Any]) -> str | None:
-    if mistake["type"] == "json_invalid":
-        return None
-    return ".".join(map(str, mistake["loc"][1:])) or None
+def _place(mistake: Mapping[str, Any]) -> str:
+    return "" if mistake["type"] == "json_invalid" else ".".join(map(str, mistake["loc"][1:]))
+
+
+def _param(mistake: Mapping[str, Any]) -> str | None:
+    within = mistake["ctx"]["at"] if mistake["type"] == "spec" else None
+    return ".".join(filter(None, (_place(mistake), within))) or None
 
 
 def _describe(mistake: Mapping[str, Any]) -> str:
     if mistake["type"] == "json_invalid":
         return f"The body is not JSON: {mistake['ctx']['error']}, at character {mistake['loc'][1]}."
-    cause = mistake["msg"].removeprefix("Value error, ").rstrip(".")
-    return f"{_place(mistake) or 'The body'}: {cause}."
+    cause = mistake["msg"].removeprefix("Value error, ")
+    return f"{_place(mistake) or 'The body'}: {cause}" + ("" if cause[-1] in ".?" else ".")

@@ -8,8 +8,10 @@ from typing import Annotated
 
 from fastapi import APIRouter, Body, Response
 from pydantic import BaseModel, BeforeValidator, Field
+from pydantic_core import PydanticCustomError
 
 from stoker.api.admin.services import Using
+from stoker.spec.errors import BadInput
 from stoker.spec.model import ModelSpec, parse_spec
 from stoker.spec.release import Release
 from stoker.spec.strict import Strict
@@ -17,12 +19,22 @@ from stoker.spec.views import Applied, Change, LogPage, ModelView, Status
 
 router = APIRouter(tags=["models"])
 
-# parse_spec's refusals say what was meant, where pydantic's only say what is wrong.
-_PARSED = BeforeValidator(lambda data: parse_spec(data) if isinstance(data, Mapping) else data)
+
+def _spec(data: object) -> object:
+    """parse_spec's refusals say what was meant, where pydantic's only say what is wrong."""
+    try:
+        return parse_spec(data) if isinstance(data, Mapping) else data
+    except BadInput as error:
+        raise PydanticCustomError(
+            "spec", "{why}", {"why": error.message, "at": error.param}
+        ) from None
+
+
+Spec = Annotated[ModelSpec, BeforeValidator(_spec)]
 
 
 class Declaration(Strict):
-    models: dict[str, Annotated[ModelSpec, _PARSED]]
+    models: dict[str, Spec]
     dry_run: bool = Field(False, description="Only say what would change")
     prune: bool = Field(False, description="Delete the models that are not named")
 
@@ -52,7 +64,7 @@ def get_model(name: str, using: Using) -> ModelView:
 
 
 @router.put("/models/{name:path}")
-def deploy_model(name: str, spec: Annotated[ModelSpec, _PARSED, Body()], using: Using) -> Change:
+def deploy_model(name: str, spec: Annotated[Spec, Body()], using: Using) -> Change:
     """Create a model, or replace its spec. Poll the model until it is `settled`."""
     return using.operations.deploy(name, spec)
 
