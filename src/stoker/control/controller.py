@@ -16,6 +16,8 @@ from stoker.store.database import Database, Deposed, StoreDown
 
 # How long engines get to end, once they have drained.
 _STOP_PATIENCE = 45.0
+# One to add replicas' rows, one to order them. A large fleet may never have a quiet pass.
+_FIRST_PASSES = 3
 
 
 class Controller:
@@ -45,7 +47,13 @@ class Controller:
         await self._runtime.open(self._epoch)
         self._opened = True
         with self._listening():
-            await self._reconcile_forever()
+            tasks = [asyncio.create_task(work) for work in (self._reconcile(), self._roll_out())]
+            try:
+                await asyncio.gather(*tasks)
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks)
 
     async def shutdown(self, stop_engines: bool) -> None:
         """Call after `run` has ended. Engines that are not stopped wait to be adopted."""
@@ -56,8 +64,19 @@ class Controller:
             await self._parts.jobs.close()
             await self._runtime.close()
 
-    async def _reconcile_forever(self) -> None:
+    async def _roll_out(self) -> None:
+        # Engines are launched first: nothing else waits for this import.
+        await self.started.wait()
+        from stoker.control.rollouts.driver import Rollouts
+
+        rollouts = Rollouts(
+            self._settings, self._database, self._runtime, self._gateway, self._epoch
+        )
+        await rollouts.run()
+
+    async def _reconcile(self) -> None:
         trouble: Exception | None = None
+        passes = 0
         while True:
             try:
                 if isinstance(trouble, StoreDown):
@@ -75,7 +94,8 @@ class Controller:
             if trouble:
                 log.warning("The controller is working again.")
                 trouble = None
-            self.started.set()
+            if not fleet.changed or (passes := passes + 1) >= _FIRST_PASSES:
+                self.started.set()
             await self._sleep(fleet.tick)
 
     async def _await_reports(self) -> None:

@@ -47,6 +47,10 @@ class Settings(BaseSettings):
     probe_interval: Duration = Field(30, gt=0, description="Seconds between an idle one's probes")
 
     # Rollouts
+    rollout_step: Duration = Field(30, gt=0, description="Seconds a traffic step lasts at most")
+    rollout_start_timeout: Duration = Field(
+        3600, gt=0, description="Seconds a rollout waits for a replica to be placed and ready"
+    )
 
     # Gateway
     sync_interval: float = Field(0.5, gt=0, description="Seconds between a gateway's store syncs")

@@ -1,0 +1,1 @@
+"""Stage 3: asking two releases the same things, and comparing what they say."""

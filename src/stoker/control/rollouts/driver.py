@@ -1,0 +1,147 @@
+"""Drives every stored rollout to its end, whichever controller began it."""
+
+import asyncio
+import contextlib
+import logging
+from typing import Final, NoReturn
+
+from stoker.control.rollouts.run import POLL, Rejected, Run, Tools
+from stoker.control.rollouts.stages import CANCELLED, STAGES, outcome
+from stoker.gateway.calls import Inference
+from stoker.runtimes.base import Runtime
+from stoker.spec.errors import StokerError
+from stoker.spec.plan import Target
+from stoker.spec.rollouts import RolloutState, Stage
+from stoker.spec.settings import Settings
+from stoker.store import rollouts
+from stoker.store.database import Database, Deposed, StoreDown
+
+log = logging.getLogger(__name__)
+
+# How soon a rollout that another process stored is noticed, or one that broke off is taken up.
+_SEARCH_EVERY: Final = 1.0
+
+
+class Abandoned(Exception):
+    """The model was stopped or deleted."""
+
+
+class Rollouts:
+    def __init__(
+        self,
+        settings: Settings,
+        database: Database,
+        runtime: Runtime,
+        gateway: Inference,
+        epoch: int,
+    ) -> None:
+        self._tools = Tools(settings, database, runtime, gateway, epoch)
+
+    async def run(self) -> None:
+        loop, changed = asyncio.get_running_loop(), asyncio.Event()
+        tasks: dict[int, asyncio.Task[None]] = {}
+
+        def wake() -> None:
+            loop.call_soon_threadsafe(changed.set)
+
+        unsubscribe = self._tools.database.on_change(wake)
+        try:
+            while True:
+                changed.clear()
+                tasks = {id: task for id, task in tasks.items() if not task.done()}
+                with contextlib.suppress(StoreDown):
+                    for id in await asyncio.to_thread(self._running):
+                        if id not in tasks:
+                            tasks[id] = asyncio.create_task(self._drive(id))
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_SEARCH_EVERY):
+                        await changed.wait()
+        finally:
+            unsubscribe()
+            for task in tasks.values():
+                task.cancel()
+            await asyncio.gather(*tasks.values(), return_exceptions=True)
+
+    def _running(self) -> list[int]:
+        with self._tools.database.read() as conn:
+            return rollouts.running(conn)
+
+    def _load(self, id: int) -> Run:
+        with self._tools.database.read() as conn:
+            return Run(self._tools, rollouts.get(conn, id))
+
+    async def _drive(self, id: int) -> None:
+        try:
+            run = await asyncio.to_thread(self._load, id)
+            while run.view.ended is None:
+                await _take_stage(run)
+            return
+        except StokerError as error:
+            log.info("Rollout %d is interrupted: %s", id, error.message)
+        except Exception:
+            log.exception("Rollout %d is interrupted", id)
+        await asyncio.sleep(_SEARCH_EVERY)
+
+
+async def _take_stage(run: Run) -> None:
+    stage = run.view.stage
+    try:
+        await _watched(run, stage)
+    except Abandoned:
+        if run.view.ended is None:
+            run.view.reasons = ["The model was stopped."]
+            await run.end(RolloutState.CANCELLED, "", failed=True)
+    except (StoreDown, Deposed):
+        raise
+    except Rejected as rejected:
+        await _give_up(run, stage, rejected)
+    except StokerError as error:
+        await _give_up(run, stage, Rejected(error.message, param=error.param))
+    except Exception as error:
+        log.exception("Rollout %d failed in its %s stage", run.view.id, stage)
+        if stage is Stage.UNDO:
+            raise
+        await _give_up(run, stage, Rejected(f"Stoker failed with {error!r}; its log has more."))
+
+
+async def _give_up(run: Run, stage: Stage, rejected: Rejected) -> None:
+    view = run.view
+    # A write that was under way has its turn first. If it ended the stage, the cause is still
+    # there for the next one to find.
+    await run.write()
+    if view.ended is not None or view.stage is not stage:
+        return
+    view.reasons, view.error_param = rejected.reasons, rejected.param
+    if stage in (Stage.PREPARE, Stage.UNDO):
+        await run.end(outcome(view.reasons), "", failed=True)
+    else:
+        # Before promotion, the candidate loses its traffic in the write that records the verdict.
+        plan = () if stage is Stage.PROMOTE else (Target(run.old),)
+        await run.advance(Stage.UNDO, "", *plan, failed=True)
+
+
+async def _watched(run: Run, stage: Stage) -> None:
+    """Run a stage until it ends, or until something outside it says that it must."""
+    work, watch = asyncio.ensure_future(STAGES[stage](run)), asyncio.create_task(_watch(run, stage))
+    try:
+        await asyncio.wait((work, watch), return_when=asyncio.FIRST_COMPLETED)
+        (work if work.done() else watch).result()
+    finally:
+        work.cancel()
+        watch.cancel()
+        await asyncio.gather(work, watch, return_exceptions=True)
+
+
+async def _watch(run: Run, stage: Stage) -> NoReturn:
+    while True:
+        scene = await run.look()
+        if scene.model.desire != "run":
+            raise Abandoned
+        if stage is not Stage.UNDO and scene.cancelled:
+            raise Rejected(CANCELLED)
+        if stage not in (Stage.PREPARE, Stage.UNDO) and (
+            failure := scene.failure(run.new, run.view.created)
+        ):
+            raise Rejected(failure)
+        await run.flush()
+        await asyncio.sleep(POLL)

@@ -1,0 +1,77 @@
+"""Putting replicas of one release where those of another were."""
+
+from stoker.control.rollouts.run import Rejected, Run, Scene
+from stoker.spec.plan import Target
+
+
+async def must_stop(run: Run, leaving: int, coming: int) -> int:
+    """How many replicas of one release have to go before one of the other fits."""
+    needs = (await run.release(coming)).release.needs
+    ids = [replica.id for replica in reversed((await run.look()).live(leaving))]
+    for count in range(len(ids) + 1):
+        room = await run.tools.runtime.room(needs, without=ids[:count])
+        if room.fits == "now":
+            return count
+        if room.fits == "never":
+            raise Rejected(f"Release {coming} cannot be placed. {room.reason}")
+    # Stopping these would not help. The room has to come from other models, or from new nodes.
+    return 0
+
+
+async def until_ready(run: Run, release: int, count: int) -> None:
+    since, patience = (await run.look()).now, run.tools.settings.rollout_start_timeout
+
+    def settled(scene: Scene) -> bool:
+        if failure := scene.failure(release, since):
+            raise Rejected(failure)
+        waits = next((r.detail for r in scene.live(release) if r.detail), "")
+        text = f"Starting replica {count} of release {release}" + (waits and f": {waits}")
+        if not (run.view.step and run.view.step.text == text):
+            run.say(text)
+        return len(scene.ready(release)) >= count
+
+    if not settled(await run.until(settled, patience)):
+        waited = run.view.step.text if run.view.step else ""
+        raise Rejected(f"This took more than {patience:.0f} s (rollout_start_timeout): {waited}.")
+
+
+async def until_drained(run: Run, release: int, left: int) -> None:
+    run.say(f"Draining release {release}" + (f" down to {left}" if left else ""))
+    await run.until(lambda scene: len(scene.live(release)) <= left)
+
+
+async def replace(run: Run, leaving: int, coming: int) -> int:
+    """Go replica by replica, and return how many there are in the end.
+
+    Each round starts from what is running, so it can be taken up at any point.
+    """
+    scene = await run.look()
+    running = len(scene.ready(leaving)) + len(scene.ready(coming))
+    # What the model wants beyond what it has may not fit. That is the reconciler's to try.
+    total = max(1, min(scene.model.wanted, running))
+    if urls := (await run.release(coming)).release.recipe.urls:
+        total = len(set(urls))
+    elif (await run.release(leaving)).release.recipe.urls:
+        total = max(1, scene.model.spec.replicas.min)
+
+    async def plan(kept: int, have: int, wanted: int) -> None:
+        share = have / (have + kept) if kept else 1.0
+        # Until the last old replica goes, it can answer what a new one fails.
+        on_trial = coming == run.new and kept > 0
+        await run.plan(Target(leaving, kept, 1 - share), Target(coming, wanted, share, on_trial))
+
+    while (have := len(scene.ready(coming))) < total:
+        wanted = max(have, len(scene.live(coming)))
+        kept = min(len(scene.ready(leaving)), total - have - run.view.in_place)
+        await plan(kept, have, wanted)
+        await until_drained(run, leaving, kept)
+        if wanted == have and (more := await must_stop(run, leaving, coming)):
+            kept -= more
+            await plan(kept, have, wanted)
+            await until_drained(run, leaving, kept)
+        await plan(kept, have, have + 1)
+        await until_ready(run, coming, have + 1)
+        scene = await run.look()
+    await plan(0, have, have)
+    await until_drained(run, leaving, 0)
+    return have
