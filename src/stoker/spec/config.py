@@ -93,6 +93,8 @@ def _models(block: dict[str, Any], mistakes: list[Mistake]) -> dict[str, ModelSp
             models[name] = ModelSpec.model_validate({} if data is None else data)
         except ValidationError as error:
             mistakes += mistakes_of(error, ("models", name))
+            # Its name can still clash with another model's alias.
+            models[name] = ModelSpec.model_construct()
     mistakes += [Mistake(("models", *path), cause) for path, cause in clashes(models)]
     return models
 
