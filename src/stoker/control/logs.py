@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+from functools import cached_property
 
 from stoker.runtimes.base import Runtime
 from stoker.spec.errors import BadInput, NotFound, Unavailable
@@ -28,12 +29,7 @@ class Logs:
         """The end of each replica's log or, with a page's cursor, what has been added since."""
         offsets = _parse(cursor)
         rows = await asyncio.to_thread(self._replicas, name, replica)
-        runtime = self.runtime
-        if runtime is None:
-            raise Unavailable(
-                "Engine logs are read through the leading controller, and this process is not it. "
-                "Set STOKER_URL to that controller's address."
-            )
+        runtime = self.runtime or self._own_machine
         shown = _shown(rows, offsets) if replica is None else rows
         # A replica that began after the first page is shown from its start.
         default = -_TAIL if cursor is None else 0
@@ -47,7 +43,19 @@ class Logs:
             marks.append(f"{row.id}:{offset - (len(data) - used)}")
             if text:
                 chunks.append(LogChunk(replica=row.id, text=text))
+        if shown and not chunks and cursor is None and self.runtime is None:
+            raise Unavailable(
+                f"The logs of {name} are not in this process's home, and it does not lead. "
+                "Set STOKER_URL to the leading controller's address."
+            )
         return LogPage(chunks=chunks, cursor=",".join(marks) or "-:0")
+
+    @cached_property
+    def _own_machine(self) -> Runtime:
+        """Never opened: a gateway that shares the controller's home only reads its files."""
+        from stoker.runtimes.local import LocalRuntime
+
+        return LocalRuntime(self._settings)
 
     def _replicas(self, name: str, replica: str | None) -> list[ReplicaRow]:
         with self._database.read() as conn:

@@ -1,6 +1,7 @@
 """One pass: read the store, look at the runtime, decide in phases, and commit it all at once."""
 
 import asyncio
+from functools import partial
 
 from stoker.control import table
 from stoker.control.admitting import Admitting
@@ -15,8 +16,10 @@ from stoker.control.room import MakingRoom
 from stoker.control.scaling import Scaling
 from stoker.control.summary import summarise
 from stoker.spec.table import ModelEntry
-from stoker.store import routing
+from stoker.store import events, routing
 from stoker.store.database import Database
+
+_EXPIRE_EVERY = 3600.0
 
 
 class Reconciler:
@@ -34,11 +37,14 @@ class Reconciler:
         self._draining = Draining(parts)
         self._published: list[ModelEntry] | None = None
         self._version = 0
+        self._first = True
+        self._expired = 0.0
 
     async def run_once(self) -> Fleet:
         fleet = await asyncio.to_thread(self.read)
         fleet.seen = await self._parts.runtime.observe()
 
+        self._keep_house(fleet)
         self._processes.run(fleet)
         self._preparing.run(fleet)
         self._admitting.run(fleet)
@@ -56,6 +62,7 @@ class Reconciler:
             self._version = await asyncio.to_thread(self._commit, fleet, entries)
             self._published = entries
             self._database.changed()
+        self._first = False
         self._draining.published(fleet, self._version)
         self._parts.jobs.sweep()
         self._parts.setbacks.tidy(fleet)
@@ -64,6 +71,15 @@ class Reconciler:
     def read(self) -> Fleet:
         with self._database.read() as conn:
             return Fleet(conn)
+
+    def _keep_house(self, fleet: Fleet) -> None:
+        if self._first:
+            # What an earlier controller had settled may have stopped with it.
+            for model in fleet.models.values():
+                fleet.update(model, settled=0)
+        if fleet.now - self._expired >= _EXPIRE_EVERY:
+            self._expired = fleet.now
+            fleet.write(partial(events.expire, before=fleet.now - self._parts.settings.keep_events))
 
     def _commit(self, fleet: Fleet, entries: list[ModelEntry]) -> int:
         with self._database.lead(self._epoch) as conn:

@@ -19,7 +19,7 @@ class MakingRoom:
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
         self._since: dict[str, float] = {}
-        # While room is being made for one model, every other is held back.
+        # The models that may start no replica, while room is being made for another.
         self.held: set[str] = set()
         # Why a model could not have its next replica even if all that may give way did.
         self.crowded: dict[str, str] = {}
@@ -35,7 +35,8 @@ class MakingRoom:
             return
         tenants = _tenants(fleet, scalers, start_seconds)
         leaving = [replica.id for replica in fleet.each(_R.DRAINING, _R.STOPPING)]
-        for claim in in_turn(self._claim(fleet, name) for name in waiting):
+        claims = [Claim(name, self._since[name], _is_short(fleet, name)) for name in waiting]
+        for claim in in_turn(claims):
             replica = waiting[claim.model][0]
             if not await self._fits(fleet, replica, leaving):
                 candidates = evictable(claim, tenants, fleet.now)
@@ -64,11 +65,6 @@ class MakingRoom:
                     waiting[replica.model] = [replica]
         return waiting
 
-    def _claim(self, fleet: Fleet, name: str) -> Claim:
-        placed = [replica for replica in fleet.of(name, _R.STARTING, _R.READY) if replica.endpoint]
-        urgent = len(placed) < max(1, fleet.models[name].spec.replicas.min)
-        return Claim(name, self._since[name], urgent)
-
     async def _fits(self, fleet: Fleet, replica: ReplicaRow, without: Sequence[str]) -> bool:
         needs = fleet.release_of(replica).needs
         return (await self._parts.runtime.room(needs, without=[replica.id, *without])).fits == "now"
@@ -92,7 +88,8 @@ class MakingRoom:
 
     async def _note_if_hopeless(self, fleet: Fleet, replica: ReplicaRow) -> None:
         """One machine gains no nodes, so what every `min` leaves no room for has failed."""
-        if self._parts.settings.ray or not self._claim(fleet, replica.model).urgent:
+        rolling = fleet.models[replica.model].plan is not None
+        if self._parts.settings.ray or rolling or not _is_short(fleet, replica.model):
             return
         spare = [replica.id]
         for name, model in fleet.models.items():
@@ -105,7 +102,13 @@ class MakingRoom:
             self.crowded[replica.model] = f"{room.reason} {advice}".strip()
 
     def _reserve(self, fleet: Fleet, model: str, waiting: Mapping[str, list[ReplicaRow]]) -> None:
-        self.held = fleet.models.keys() - {model}
+        givers = {r.model for r in fleet.each(_R.DRAINING, _R.STOPPING) if not r.faulty}
+        # A drain may take minutes, and a model that has no part in it may still mend a failure.
+        self.held = {
+            name
+            for name in fleet.models.keys() - {model}
+            if name in self._since or name in givers or not _is_short(fleet, name)
+        }
         for replica in fleet.each(_R.DRAINING):
             if replica.model != model and not replica.detail:
                 # It would otherwise rest or come back, in room that has been counted as free.
@@ -113,6 +116,12 @@ class MakingRoom:
         for name in waiting.keys() - {model}:
             for replica in waiting[name]:
                 retire(fleet, replica, f"Waiting its turn after {model}")
+
+
+def _is_short(fleet: Fleet, name: str) -> bool:
+    """Whether a model has no replica that holds room, or fewer than its `min`."""
+    placed = [replica for replica in fleet.of(name, _R.STARTING, _R.READY) if replica.endpoint]
+    return len(placed) < max(1, fleet.models[name].spec.replicas.min)
 
 
 def _tenants(

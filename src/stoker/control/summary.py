@@ -47,7 +47,7 @@ def _note_trouble(parts: Parts, fleet: Fleet, model: ModelRow, crowded: str | No
     if setback.error:
         fleet.update(model, error=setback.error.message, error_param=setback.error.param)
     # One lost start of a release that has worked is more likely the node's fault than its own.
-    failed = setback.permanent or setback.failures > model.served
+    failed = setback.permanent or setback.failures >= (2 if model.served else 1)
     refusing = failed and setback.blocks(fleet.now)
     if cause := crowded or _unreachable(fleet, model):
         failed = refusing = True

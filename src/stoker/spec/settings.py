@@ -42,6 +42,7 @@ class Settings(BaseSettings):
 
     # Control
     drain_timeout: Duration = Field(300, ge=0, description="Seconds open requests get to finish")
+    keep_events: Duration = Field(30 * 86400, gt=0, description="Seconds an event is kept")
     start_timeout: Duration = Field(1800, gt=0, description="Seconds an engine gets to start")
     stuck_timeout: Duration = Field(45, gt=0, description="Seconds an engine may make no progress")
     probe_interval: Duration = Field(30, gt=0, description="Seconds between an idle one's probes")

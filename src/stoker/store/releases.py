@@ -78,10 +78,6 @@ def set_capabilities(conn: sa.Connection, id: int, capabilities: Capabilities) -
     conn.execute(table.update().where(table.c.id == id).values(capabilities=text))
 
 
-def remove(conn: sa.Connection, id: int) -> None:
-    conn.execute(table.delete().where(table.c.id == id))
-
-
 def _decode(row: sa.Row[Any]) -> ReleaseRow:
     capabilities = _capabilities(row.capabilities) if row.capabilities else None
     return ReleaseRow(row.id, row.model, _release(row.release), row.created, row.turn, capabilities)
