@@ -5,9 +5,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stoker.engines.flags import check, parse_help, words
+from stoker.engines.launch import launch
+from stoker.engines.site import Assets, Site
 from stoker.spec.errors import BadInput
 from stoker.spec.flags import parse_flags
-from tests.engines.machines import resolved
+from stoker.spec.hardware import Slot
+from tests.engines.machines import CPU, resolved
 from tests.support import fake_engine
 
 LINES = Path(fake_engine.__file__).with_name("flags.txt").read_text().splitlines()
@@ -98,6 +101,15 @@ def test_the_engine_is_asked_once_and_only_about_a_users_flags(settings, vllm, w
         release = resolved(settings, weights, vllm, args={"seed": seed, "task": "generate"})
     assert vllm.calls() == [["serve", "--help=all"]]
     assert release.notes == ("--task became --runner generate",)
+
+
+@pytest.mark.slow
+def test_stokers_own_flags_go_only_to_an_engine_that_has_them(settings, weights, tmp_path):
+    old = fake_engine.FakeVllm(tmp_path / "old", lacks_flags=["scheduling-policy", "uds"])
+    release = resolved(settings, weights, old, args={"seed": 1})
+    assert not release.priority_scheduling
+    site = Site(Assets(old.path, weights), CPU, Slot(), tmp_path, "t", 81, socket=tmp_path / "s")
+    assert launch(release, site).endpoint.address == "http://127.0.0.1:81"
 
 
 def test_flags_pass_unchecked_when_the_engine_will_not_list_them(settings, vllm, weights):

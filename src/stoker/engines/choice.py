@@ -49,6 +49,10 @@ class Engine:
         )
 
     @property
+    def program(self) -> Path:
+        return self.folder / "bin" / self.kind
+
+    @property
     def title(self) -> str:
         """How messages name it: `vLLM 0.32.0`."""
         pins = (pin.partition("==") for pin in (self.name, *self.packages))

@@ -7,6 +7,7 @@ import fcntl
 import hashlib
 import os
 import shutil
+import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,7 +19,7 @@ from stoker.spec.progress import Progress
 from stoker.spec.release import Release
 from stoker.spec.settings import Settings
 
-MANIFEST = "stoker.json"
+_MANIFEST = "stoker.json"
 UNFINISHED = ".unfinished-"
 _CLAIMS = "homes"
 
@@ -50,10 +51,16 @@ def identity_of(release: Release) -> str | None:
 
 def read(folder: Path) -> Environment | None:
     try:
-        found = msgspec.json.decode((folder / MANIFEST).read_bytes(), type=Environment)
+        found = msgspec.json.decode((folder / _MANIFEST).read_bytes(), type=Environment)
     except (OSError, msgspec.DecodeError):
         return None
     return msgspec.structs.replace(found, path=str(folder))
+
+
+def write(folder: Path, environment: Environment) -> None:
+    draft = folder / f".{uuid.uuid4().hex}"
+    draft.write_bytes(msgspec.json.encode(environment))
+    draft.replace(folder / _MANIFEST)
 
 
 def installed(settings: Settings) -> list[Environment]:

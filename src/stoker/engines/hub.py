@@ -94,15 +94,16 @@ class Repo:
         missing = [name for name in files if not (listing.folder / name).exists()]
         if not missing:
             return
-        total, done = sum(listing.files.get(name, 0) for name in missing), 0
+        total = sum(listing.files.get(name, 0) for name in missing)
+        done = dict.fromkeys(missing, 0)
         require_space(self._folder, total, self.name, "HF_HOME")
         text = f"Downloading {self.name}"
 
         def count(line: str) -> None:
-            nonlocal done
-            if line.startswith('{"bytes"'):
-                done += json.loads(line)["bytes"]
-                progress.report(text, min(done, total), total)
+            if line.startswith('{"file"'):
+                name, size = json.loads(line).values()
+                done[name] = max(done[name], size)
+                progress.report(text, min(sum(done.values()), total), total)
 
         progress.report(text, 0, total)
         self._ask({"commit": listing.commit, "files": missing}, progress, count)

@@ -18,7 +18,7 @@ from typing import Any
 from huggingface_hub import HfApi, constants, errors, hf_hub_download
 from tqdm import tqdm  # type: ignore[import-untyped]
 
-_PATIENCE = 20
+_PATIENCE = 10
 _printing = threading.Lock()
 
 
@@ -42,26 +42,29 @@ def look_up(repo: str, revision: str, wanted: list[str]) -> dict[str, Any]:
 
 
 def fetch(repo: str, commit: str, files: list[str]) -> dict[str, Any]:
-    class Meter(tqdm):  # type: ignore[misc]
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(disable=True)
-            self.unsaid, self.said_at = kwargs.get("initial", 0), 0.0
-
-        def update(self, n: float = 1) -> None:
-            self.unsaid += n
-            if time.monotonic() - self.said_at > 0.1:
-                self.close()
-
-        def close(self) -> None:
-            _say(bytes=int(self.unsaid))
-            self.unsaid, self.said_at = 0, time.monotonic()
-
     def one(name: str) -> None:
-        hf_hub_download(repo, name, revision=commit, tqdm_class=Meter)
+        hf_hub_download(repo, name, revision=commit, tqdm_class=_meter(name))
 
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(one, files))
     return {}
+
+
+def _meter(name: str) -> type:
+    """Progress bars that say how far one file is. Xet storage makes two for a file."""
+
+    class Meter(tqdm):  # type: ignore[misc]
+        def __init__(self, *args: Any, initial: int = 0, **kwargs: Any) -> None:
+            super().__init__(disable=True)
+            self.count, self.said_at = initial, 0.0
+
+        def update(self, n: float = 1) -> None:
+            self.count += int(n)
+            if time.monotonic() - self.said_at > 0.1:
+                self.said_at = time.monotonic()
+                _say(file=name, bytes=self.count)
+
+    return Meter
 
 
 def _kind(error: BaseException | None) -> str:

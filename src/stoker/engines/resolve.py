@@ -4,8 +4,6 @@ The cheap questions come first, so a mistyped model fails before an install, and
 before a download.
 """
 
-from pathlib import Path
-
 import msgspec
 
 from stoker.engines import (
@@ -32,7 +30,8 @@ from stoker.spec.settings import GIB, Settings
 from stoker.spec.values import expand
 
 # transformers serve knows a model only by the path that it was started with.
-TRANSFORMERS_NAME = "model"
+_TRANSFORMERS_NAME = "model"
+_AT_LAUNCH = ("uds", "allowed-media-domains")
 
 
 def resolve(
@@ -58,45 +57,40 @@ def resolve(
     if not choice.is_path(wanted):
         choice.parse(wanted)
 
-    same_weights = previous and _same(previous.recipe, stored, "source", "revision")
     found = weights.locate(
         actual.source,
         actual.revision,
         recipe.env,
         progress,
-        kept=previous if same_weights else None,
+        kept=previous if _same(previous, stored, "source", "revision") else None,
         consolidated=actual.args.get("load-format") == "mistral",
     )
     card = model_card.read(found)
-    if (
-        previous
-        and previous.python
-        and _same(previous.recipe, stored, "engine")
-        and (same_weights or not card.hears)
-    ):
-        folder = environment_of(previous, settings, progress)
-        kind = choice.kind_of(previous.engine)
-        engine = Engine(kind, previous.engine, folder, previous.packages, previous.python)
-    else:
-        engine = choice.choose(wanted, hardware, settings, progress, audio=card.hears)
+    engine = _kept_engine(previous, stored, card, settings, progress) or choice.choose(
+        wanted, hardware, settings, progress, audio=card.hears
+    )
+    vllm = engine.kind == "vllm"
+    if not vllm:
+        _require_fallback_can_serve(actual, card, engine)
 
     given, notes = _checked(stored, engine, settings, progress)
-    args = expand(given)
+    options = help_text.known(engine, settings)
     on_gpu = bool(hardware.gpus) and engine.uses_gpus
-    vllm = engine.kind == "vllm"
+    if vllm and not on_gpu and vllm_defaults.drop_eager_pipeline(given):
+        notes.append("Left out --enforce-eager, with which a pipeline of CPUs fails")
+    defaults = vllm_defaults.defaults(card, actual, expand(given), on_gpu=on_gpu) if vllm else {}
+    defaults = {k: v for k, v in defaults.items() if options is None or k in options}
+    missing = [flag for flag in _AT_LAUNCH if vllm and options and flag not in options]
+    if "allowed-media-domains" in missing:
+        notes.append(f"{engine.title} cannot be kept from fetching media from any address")
+
+    args = expand(defaults | given)
     if on_gpu:
         fit = sizing.on_gpus(card, actual, args, vllm=vllm)
     else:
         fit = sizing.on_cpus(card, actual, args, hardware, vllm=vllm)
-        if vllm and sizing.parallel(args, "pipeline") > 1 and given.pop("enforce-eager", False):
-            notes.append("Left out --enforce-eager, with which a pipeline of CPUs fails")
     if settings.ray is None:
         _require_memory(name, fit.needs, hardware)
-    if vllm:
-        defaults = vllm_defaults.defaults(card, actual, args, on_gpu=on_gpu)
-    else:
-        defaults = {}
-        _require_fallback_can_serve(actual, card, engine)
 
     found.download(progress)
     return Release(
@@ -107,10 +101,11 @@ def resolve(
         packages=engine.packages,
         commit=found.listing.commit,
         files=found.files if found.repo else (),
-        args={k: v for k, v in defaults.items() if k not in stored.args} | fit.args | given,
+        args=defaults | fit.args | given,
+        missing_flags=tuple(missing),
         task=vllm_defaults.task(card, args),
         chats=bool(card.chat_template) or "chat-template" in args,
-        served_name=name if vllm else TRANSFORMERS_NAME,
+        served_name=name if vllm else _TRANSFORMERS_NAME,
         on_gpu=on_gpu,
         stored_dtype=card.dtype,
         cpu_cache=fit.cpu_cache,
@@ -126,13 +121,33 @@ def install(engine: str, hardware: Hardware, settings: Settings, progress: Progr
         raise BadInput(f"{wanted} is an environment of your own, so there is nothing to install.")
     chosen = choice.choose(wanted, hardware, settings, progress)
     help_text.options(chosen, settings, progress)
-    environment = environments.read(Path(chosen.folder))
+    environment = environments.read(chosen.folder)
     assert environment
     return environment
 
 
-def _same(one: Recipe, other: Recipe, *fields: str) -> bool:
-    return all(getattr(one, name) == getattr(other, name) for name in fields)
+def _same(previous: Release | None, recipe: Recipe, *fields: str) -> bool:
+    return previous is not None and all(
+        getattr(previous.recipe, name) == getattr(recipe, name) for name in fields
+    )
+
+
+def _kept_engine(
+    previous: Release | None,
+    recipe: Recipe,
+    card: ModelCard,
+    settings: Settings,
+    progress: Progress,
+) -> Engine | None:
+    """The previous release's environment, unless the recipe now calls for other packages."""
+    if not (previous and previous.python and _same(previous, recipe, "engine")):
+        return None
+    other_device = (previous.recipe.resources.gpus == 0) != (recipe.resources.gpus == 0)
+    if other_device or (card.hears and not _same(previous, recipe, "source")):
+        return None
+    folder = environment_of(previous, settings, progress)
+    kind = choice.kind_of(previous.engine)
+    return Engine(kind, previous.engine, folder, previous.packages, previous.python)
 
 
 def _unmanaged(recipe: Recipe, served_name: str) -> Release:

@@ -95,10 +95,11 @@ def on_gpus(card: ModelCard, recipe: Recipe, args: Flags, *, vllm: bool) -> Fit:
     weights = card.bytes_in("float16" if dtype == "auto" else dtype) * parallel(args, "data")
     # These shrink the weights as they load, by a factor that only the engine knows.
     shrunk = "quantization" in args or "cpu-offload-gb" in args
+    # A sleeping engine keeps its weights in the host's memory.
     fit.needs = declared(
         recipe.resources,
         gpus=count,
-        memory=count * _GPU_HOST_OVERHEAD,
+        memory=count * _GPU_HOST_OVERHEAD + (weights if args.get("enable-sleep-mode") else 0),
         gpu_memory=0 if shrunk else weights,
         ranks=count,
     )

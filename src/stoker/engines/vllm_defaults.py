@@ -9,6 +9,7 @@ from stoker.engines.sizing import parallel
 from stoker.spec.model import ModelSpec, Recipe
 from stoker.spec.release import Task
 from stoker.spec.renames import Flags
+from stoker.spec.values import expand
 
 _LORA_RANKS = (16, 32, 64, 128, 256, 320, 512)
 
@@ -43,6 +44,11 @@ def defaults(card: ModelCard, recipe: Recipe, args: Flags, *, on_gpu: bool) -> F
     if on_gpu and isinstance(recipe, ModelSpec) and recipe.replicas.warm > 0:
         flags["enable-sleep-mode"] = True
     return flags
+
+
+def drop_eager_pipeline(args: Flags) -> bool:
+    """On CPUs such an engine turns healthy, and dies on its first request."""
+    return parallel(expand(args), "pipeline") > 1 and bool(args.pop("enforce-eager", False))
 
 
 def _rank(sources: Iterable[str]) -> int:

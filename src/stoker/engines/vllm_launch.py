@@ -21,8 +21,10 @@ _FETCHING = {
     "default-mm-loras",
     "trust-remote-code",
 }
+# vLLM's own default, spelled out so that a new version cannot change it.
+_WHOLE_GPU = 0.92
 # The part of its share of a GPU that vLLM may take. CUDA's own context needs the rest.
-_GPU_FILL = 0.9
+_FILL = 0.9
 # Up to here a replica is one process, which starts a third sooner. Beyond, vLLM's binding of
 # threads to physical cores matters more.
 _FEW_CORES = 4
@@ -36,18 +38,19 @@ def launch(release: Release, site: Site) -> Launch:
     env = environ.inherited(site.environ) | _common(release, site, args)
     env["PATH"] = f"{folder / 'bin'}:{env.get('PATH', '/usr/bin:/bin')}"
     if release.on_gpu:
-        if "kv-cache-memory-bytes" not in args or site.slot.gpu_share < 1:
-            args.setdefault("gpu-memory-utilization", round(_GPU_FILL * site.slot.gpu_share, 4))
+        share = _WHOLE_GPU if site.slot.gpu_share >= 1 else site.slot.gpu_share * _FILL
+        args.setdefault("gpu-memory-utilization", round(share, 4))
     else:
         env |= _on_cpus(release, site, args, own)
         if (openmp := folder / "lib/libiomp5.so").exists():
             env["LD_PRELOAD"] = ":".join(filter(None, [str(openmp), env.get("LD_PRELOAD")]))
     if args.get("chat-template") == "plain":
         args["chat-template"] = str(_PAYLOAD / "plain.jinja")
-    args.setdefault("allowed-media-domains", list(site.media_domains or [_NO_DOMAIN]))
+    if "allowed-media-domains" not in release.missing_flags:
+        args.setdefault("allowed-media-domains", list(site.media_domains or [_NO_DOMAIN]))
     env |= own
 
-    place, endpoint = _place(site)
+    place, endpoint = _place(release, site)
     if endpoint and endpoint.token:
         place["middleware"] = "stoker_guard.Guard"
         env["PYTHONPATH"] = ":".join(filter(None, [str(_PAYLOAD), env.get("PYTHONPATH")]))
@@ -58,7 +61,7 @@ def launch(release: Release, site: Site) -> Launch:
     return Launch(argv, env, site.folder, endpoint)
 
 
-def _place(site: Site) -> tuple[Flags, Endpoint | None]:
+def _place(release: Release, site: Site) -> tuple[Flags, Endpoint | None]:
     place: Flags = {}
     if span := site.span:
         place = {
@@ -69,7 +72,7 @@ def _place(site: Site) -> tuple[Flags, Endpoint | None]:
         }
         if span.rank > 0:
             return place | {"headless": True}, None
-    if site.socket and site.host is None:
+    if site.socket and site.host is None and "uds" not in release.missing_flags:
         return place | {"uds": str(site.socket)}, Endpoint(f"unix:{site.socket}")
     host = site.host or "127.0.0.1"
     address = f"http://[{host}]:{site.port}" if ":" in host else f"http://{host}:{site.port}"

@@ -44,6 +44,8 @@ class Release(BaseModel):
     # False for a base model that has no chat template.
     chats: bool = True
     on_gpu: bool = False
+    # Flags that Stoker would pass at launch, and that this engine does not have.
+    missing_flags: tuple[str, ...] = ()
     # The precision that the weights are stored in.
     stored_dtype: str | None = None
     # Bytes of KV cache for each rank on a CPU.
