@@ -20,6 +20,8 @@ leader = sa.Table(
     sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
     sa.Column("epoch", sa.Integer, nullable=False),
     sa.Column("expires", sa.Double, nullable=False),
+    # Tells this database's replicas from another's on a cluster that both use.
+    sa.Column("deployment", sa.Text, nullable=False),
 )
 
 # The timeout frees the lock of a writer that was paused or cut off inside its transaction.

@@ -10,6 +10,7 @@ class Leadership:
     def __init__(self, database: Database, lease: float) -> None:
         self._database = database
         self._lease = lease
+        self.deployment = ""
         path = database.path
         self._lock = FileLock(f"{path}.leader", thread_local=False) if path else None
 
@@ -25,6 +26,7 @@ class Leadership:
             held = conn.execute(sa.select(leader)).one()
             if not self._lock and held.expires > now:
                 return None
+            self.deployment = held.deployment
             epoch: int = held.epoch + 1
             conn.execute(leader.update().values(epoch=epoch, expires=now + self._lease))
         return epoch

@@ -1,5 +1,7 @@
 """The leader, the routing table, gateways' reports, keys, usage and used features."""
 
+from secrets import token_hex
+
 import sqlalchemy as sa
 from alembic import op
 
@@ -13,8 +15,9 @@ def upgrade() -> None:
         sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),
         sa.Column("epoch", sa.Integer, nullable=False),
         sa.Column("expires", sa.Double, nullable=False),
+        sa.Column("deployment", sa.Text, nullable=False),
     )
-    op.bulk_insert(leader, [{"id": 1, "epoch": 0, "expires": 0}])
+    op.bulk_insert(leader, [{"id": 1, "epoch": 0, "expires": 0, "deployment": token_hex(6)}])
     routing = op.create_table(
         "routing",
         sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),

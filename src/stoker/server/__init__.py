@@ -1,0 +1,41 @@
+"""Builds and wires the parts: the only place that knows them all."""
+
+from collections.abc import Callable, Mapping
+from contextlib import closing
+
+import uvloop
+
+from stoker.control.operations import Operations
+from stoker.server import logs, premises
+from stoker.server.running import run
+from stoker.spec.home import Home
+from stoker.spec.model import ModelSpec
+from stoker.spec.settings import Settings
+from stoker.store import migrate
+from stoker.store.database import Database
+
+
+def serve(
+    settings: Settings, models: Mapping[str, ModelSpec], on_listening: Callable[[str], None]
+) -> None:
+    """Serve until a signal comes. Whatever can be refused is tried before anything is changed."""
+    logs.configure(settings)
+    home = Home(settings.home)
+    premises.check(settings)
+    with (
+        closing(Database(settings.database_url)) as database,
+        premises.occupied(home, settings),
+        premises.listen(settings) as listener,
+    ):
+        if saved := migrate.upgrade(database, home.backups):
+            logs.log.warning("Migrated the database. Its backup is %s", saved)
+        premises.provide_admin_key(home, database)
+        if models:
+            Operations(settings, database).serve(dict(models))
+
+        def announce() -> None:
+            url = premises.url_of(listener, settings)
+            premises.write_private(home.address, url)
+            on_listening(url)
+
+        uvloop.run(run(settings, database, listener, announce))

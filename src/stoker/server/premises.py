@@ -1,0 +1,132 @@
+"""What a server takes before it starts: its home, its port and its admin key."""
+
+import contextlib
+import errno
+import importlib.util
+import os
+import resource
+import socket
+import ssl
+import tempfile
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from stoker.spec.errors import BadInput, Conflict, SetupError
+from stoker.spec.home import Home
+from stoker.spec.keys import digest_of, new_secret
+from stoker.spec.settings import Settings
+from stoker.store import keys, routing
+from stoker.store.database import Database
+
+BACKLOG = 8192
+
+
+def check(settings: Settings) -> None:
+    if settings.ray and not importlib.util.find_spec("ray"):
+        raise SetupError('--ray needs the extra `ray`. In a clone, run: pip install ".[ray]"')
+    if settings.tls_key and not settings.tls_cert:
+        raise BadInput("`tls_key` is set, but `tls_cert` is not. HTTPS needs the certificate.")
+    if settings.tls_cert:
+        try:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
+        except OSError as error:
+            raise SetupError(
+                f"Cannot serve HTTPS with {settings.tls_cert}: {error.strerror}. It needs a PEM "
+                "certificate and its unencrypted key, in that file or in `tls_key`."
+            ) from error
+
+
+@contextlib.contextmanager
+def occupied(home: Home, settings: Settings) -> Iterator[None]:
+    """A server in the role `all` has its home to itself. Gateways and controllers may share one."""
+    lock = FileLock(home.root / "server.lock")
+    try:
+        home.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if settings.role == "all":
+            lock.acquire(blocking=False)
+    except Timeout:
+        where = f" at {home.address.read_text().strip()}" if home.address.exists() else ""
+        raise Conflict(
+            f"Stoker is already running{where} from the home {home.root}. Add models to it with "
+            "`stoker deploy`, or set STOKER_HOME to another folder."
+        ) from None
+    except OSError as error:
+        raise SetupError(
+            f"Cannot use {home.root} as the home: {error.strerror}. Set STOKER_HOME to a folder "
+            "that you can write."
+        ) from error
+    try:
+        yield
+    finally:
+        if lock.is_locked:
+            home.address.unlink(missing_ok=True)
+            lock.release()
+
+
+def listen(settings: Settings) -> socket.socket:
+    # Each stream holds two sockets, and the usual soft limit is 1,024.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 20), most))
+    try:
+        return socket.create_server(
+            (settings.host, settings.port),
+            family=socket.AF_INET6 if ":" in settings.host else socket.AF_INET,
+            backlog=BACKLOG,
+            reuse_port=settings.role == "gateway" and settings.port != 0,
+        )
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise SetupError(
+                f"Port {settings.port} on {settings.host} is in use. Choose another with --port."
+            ) from error
+        cause = os.strerror(error.errno) if (error.errno or 0) > 0 else "no such host"
+        raise SetupError(
+            f"Cannot listen on {settings.host} port {settings.port}: {cause}. "
+            "Check --host and --port."
+        ) from error
+
+
+def url_of(listener: socket.socket, settings: Settings) -> str:
+    """An address that works from this machine."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+    host = f"[{host}]" if ":" in host else host
+    return f"{'https' if settings.tls_cert else 'http'}://{host}:{listener.getsockname()[1]}"
+
+
+def provide_admin_key(home: Home, database: Database) -> None:
+    """See that the home holds a working admin key, so that its owner is never locked out."""
+    with database.write() as conn:
+        known = {key.digest: key for key in keys.every(conn)}
+        held = home.admin_key.read_bytes().strip() if home.admin_key.exists() else b""
+        key = known.get(digest_of(held))
+        if key and key.admin and not key.revoked:
+            return
+        taken = {key.name for key in known.values() if not key.revoked}
+        names = ("admin" if number == 1 else f"admin-{number}" for number in count(1))
+        secret = new_secret()
+        keys.create(conn, next(name for name in names if name not in taken), secret, admin=True)
+        write_private(home.admin_key, secret)
+
+
+def succeed_gateway(home: Home, database: Database, gateway: str) -> None:
+    """The home's last server is known to be gone, so no drain need wait for its gateway."""
+    record = home.root / "gateway"
+    if record.exists():
+        with database.write() as conn:
+            routing.withdraw(conn, record.read_text().strip())
+    write_private(record, gateway)
+
+
+def write_private(path: Path, line: str) -> None:
+    """Write a file with mode 0600, so that no reader ever sees part of it."""
+    try:
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as partial:
+            partial.write(line + "\n")
+        Path(partial.name).replace(path)
+    except OSError as error:
+        raise SetupError(f"Cannot write {path}: {error.strerror}.") from error

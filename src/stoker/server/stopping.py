@@ -1,0 +1,28 @@
+"""What the signals mean."""
+
+import asyncio
+import signal
+
+from stoker.server.logs import log
+from stoker.spec.settings import Settings
+
+
+class Stop:
+    """SIGINT and SIGTERM drain and stop. SIGUSR1 leaves engines running. A second one hurries."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.asked = asyncio.Event()
+        self.hurried = asyncio.Event()
+        self.engines_too = False
+        self._owns_engines = settings.role == "all"
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+            loop.add_signal_handler(number, self._hear, number)
+
+    def _hear(self, number: signal.Signals) -> None:
+        if self.asked.is_set():
+            log.warning("Stopping now, without waiting for open requests.")
+            self.hurried.set()
+            return
+        self.engines_too = self._owns_engines and number != signal.SIGUSR1
+        self.asked.set()

@@ -1,0 +1,87 @@
+"""The HTTP side: plain ASGI for inference, FastAPI for the rest, under uvicorn."""
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Callable, Iterator
+
+import uvicorn
+from fastapi import FastAPI
+from starlette.types import ASGIApp
+
+from stoker.api import admin
+from stoker.api.openai import OpenAIApp
+from stoker.control.logs import Logs
+from stoker.control.operations import Operations
+from stoker.gateway import Gateway
+from stoker.server.premises import BACKLOG
+from stoker.server.stopping import Stop
+from stoker.spec.settings import Settings
+from stoker.store.database import Database
+
+# Longer than the 60 s for which load balancers commonly keep an idle connection, so that it is
+# never this side that closes one as it is reused.
+_KEEP_ALIVE = 75
+
+
+def build(settings: Settings, database: Database, gateway: Gateway, logs: Logs) -> ASGIApp:
+    rest = FastAPI(openapi_url=None)
+    operations = Operations(settings, database)
+    admin.install(rest, admin.Services(settings, database, operations, logs, gateway))
+    return OpenAIApp(gateway, settings, rest)
+
+
+class _Uvicorn(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, started: Callable[[], None]) -> None:
+        super().__init__(config)
+        self._started = started
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """`Stop` hears the signals."""
+        yield
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._started()
+
+
+async def serve(
+    app: ASGIApp,
+    settings: Settings,
+    listener: socket.socket,
+    stop: Stop,
+    started: Callable[[], None],
+) -> None:
+    """Serve until asked to stop, then let open requests finish."""
+    config = uvicorn.Config(
+        app,
+        http="httptools",
+        ws="none",
+        interface="asgi3",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=BACKLOG,
+        timeout_keep_alive=_KEEP_ALIVE,
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
+    )
+    server = _Uvicorn(config, started)
+
+    async def obey() -> None:
+        await stop.asked.wait()
+        server.should_exit = True
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(stop.hurried.wait(), settings.drain_timeout)
+        for connection in list(server.server_state.connections):
+            connection.transport.abort()
+        server.force_exit = True
+
+    obeying = asyncio.create_task(obey())
+    try:
+        await server.serve([listener])
+    finally:
+        obeying.cancel()
