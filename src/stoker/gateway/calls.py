@@ -1,11 +1,14 @@
 """What every front hands to the gateway, and what it gets back."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Final, Protocol
 
+from stoker.spec.errors import StokerError
 from stoker.spec.keys import Key
+
+JSON: Final = b"application/json"
 
 
 @dataclass(slots=True)
@@ -16,7 +19,7 @@ class Call:
     key: Key | None = None
     # Wins over the body's `model`, unless that is one of this model's adapters.
     model: str | None = None
-    content_type: bytes = b"application/json"
+    content_type: bytes = JSON
     request_id: str = ""
     sticky: bytes | None = None
     traceparent: bytes | None = None
@@ -25,6 +28,13 @@ class Call:
     internal: bool = False
     # Go to this replica, whatever its release's share, and never retry elsewhere.
     replica: str | None = None
+    # What the caller is told unless the model is public.
+    stranger: StokerError | None = None
+    # Called when the request has to queue.
+    on_wait: Callable[[], None] | None = None
+    # For a model's own routes.
+    method: bytes = b"POST"
+    query: bytes = b""
 
 
 @dataclass(slots=True)
@@ -34,12 +44,15 @@ class Answer:
     status: int
     body: bytes
     replica: str
-    content_type: bytes = b"application/json"
+    content_type: bytes = JSON
 
 
 @dataclass(slots=True)
 class Stream:
-    """A reply as it comes. Each chunk is one or more whole events, or part of a plain body."""
+    """A reply as it comes. Each chunk is one or more whole events, or part of a plain body.
+
+    A stream that cannot be finished raises a StokerError from `chunks`.
+    """
 
     status: int
     replica: str

@@ -18,6 +18,10 @@ class Key(Struct, frozen=True):
     created: float = 0.0
     revoked: bool = False
 
+    def allows(self, called: str, model: str) -> bool:
+        """A key for a model covers its aliases and adapters. A key for one of those does not."""
+        return self.models is None or called in self.models or model in self.models
+
 
 class Usage(Struct):
     """Counts for one key and model. The key is empty where none was needed."""

@@ -1,0 +1,43 @@
+"""The one place where Stoker's errors take OpenAI's shape."""
+
+import math
+from typing import Any, Final
+
+from msgspec.json import encode
+
+from stoker.spec.errors import StokerError
+
+_TYPES: Final = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+def error_body(error: StokerError) -> bytes:
+    return encode({"error": _describe(error)})
+
+
+def error_headers(error: StokerError) -> dict[str, str]:
+    headers = {}
+    if error.retry_after is not None:
+        headers["retry-after"] = str(math.ceil(error.retry_after))
+    if error.status == 401:
+        headers["www-authenticate"] = "Bearer"
+    return headers
+
+
+def error_event(error: StokerError, *, named: bool = False) -> bytes:
+    """The last event of a stream that failed. The Responses API's events are `named`."""
+    if not named:
+        return b"data: %s\n\n" % error_body(error)
+    # The API puts the fields at the top, and OpenAI's SDK raises only for those under `error`.
+    fields = _describe(error)
+    return b"event: error\ndata: %s\n\n" % encode(fields | {"type": "error", "error": fields})
+
+
+def _describe(error: StokerError) -> dict[str, Any]:
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    return {
+        # A message may quote text that is not valid Unicode.
+        "message": error.message.encode(errors="replace").decode(),
+        "type": _TYPES.get(error.status, kind),
+        "param": error.param,
+        "code": error.code,
+    }

@@ -1,0 +1,179 @@
+"""Matches a path to a route and a model, and carries the gateway's answer back."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import Final
+
+from msgspec.json import encode
+
+from stoker.api.errors import error_event
+from stoker.api.openai import catalog
+from stoker.api.openai.asgi import (
+    App,
+    ClientLeft,
+    Header,
+    Receive,
+    Scope,
+    Send,
+    Watchers,
+    read_body,
+    refuse,
+    respond,
+)
+from stoker.gateway import Gateway
+from stoker.gateway.exchange import Exchange
+from stoker.gateway.routes import ROUTES
+from stoker.spec.errors import NotFound, StokerError, Unavailable
+from stoker.spec.settings import Settings
+
+_MODELS: Final = "/v1/models"
+# Proxies in front of Stoker would otherwise hold events back.
+_UNBUFFERED: Final = ((b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no"))
+
+
+class WrongMethod(StokerError):
+    status = 405
+    code = "method_not_allowed"
+
+
+class OpenAIApp:
+    """Paths that it does not serve go to `fallback`.
+
+    A handler in `extra` takes its path, also under /NAME, where it finds the model's name in
+    `scope["model"]` and the rest in `scope["route"]`. It may pass a request back to `infer`.
+    """
+
+    def __init__(
+        self,
+        gateway: Gateway,
+        settings: Settings,
+        fallback: App,
+        extra: Mapping[str, App] | None = None,
+    ) -> None:
+        self._gateway = gateway
+        self._settings = settings
+        self._fallback = fallback
+        self._watchers = Watchers()
+        self._per_model: dict[str, App] = {
+            **dict.fromkeys(ROUTES, self.infer),
+            _MODELS: self._models,
+            **(extra or {}),
+        }
+        self._handlers = {"/health": self._health, "/ready": self._ready, **self._per_model}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._fallback(scope, receive, send)
+        handler = self._handlers.get(scope["path"]) or self._find(scope)
+        return await handler(scope, receive, send)
+
+    async def infer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        gateway, watchers = self._gateway, self._watchers
+        headers = dict(scope["headers"])
+        call = task = None
+        try:
+            call = gateway.receive(scope.get("route") or scope["path"], headers)
+            call.model = scope.get("model")
+            if call.route not in ROUTES:
+                call.method, call.query = scope["method"].encode(), scope["query_string"]
+            if scope["method"] != "POST" and (call.route in ROUTES or call.method == b"HEAD"):
+                raise WrongMethod(f"{call.route} takes POST, not {scope['method']}.")
+            call.body = await read_body(receive, headers, self._settings)
+            call.on_wait = watchers.watch_now
+            exchange = gateway.admit(call)
+            task = watchers.add(receive)
+            mark = b"x-request-id", call.request_id.encode()
+            if exchange.request.streamed:
+                return await self._stream(exchange, mark, send)
+            answer = await exchange.answer()
+            marks = mark, (b"x-stoker-replica", answer.replica.encode())
+            await respond(send, answer.status, answer.body, marks, answer.content_type)
+        except StokerError as error:
+            request_id = call.request_id if call else gateway.new_request_id()
+            await refuse(send, error, [(b"x-request-id", request_id.encode())])
+        except ClientLeft:
+            pass
+        except asyncio.CancelledError:
+            if not (task and watchers.left(task)):
+                raise
+            task.uncancel()
+        finally:
+            if task:
+                watchers.remove(task)
+
+    async def _stream(self, exchange: Exchange, mark: Header, send: Send) -> None:
+        async with self._gateway.relay(exchange) as stream:
+            head = [
+                (b"content-type", stream.content_type),
+                mark,
+                (b"x-stoker-replica", stream.replica.encode()),
+                *_UNBUFFERED,
+            ]
+            await send({"type": "http.response.start", "status": stream.status, "headers": head})
+            last = b""
+            try:
+                async for chunk in stream.chunks:
+                    await send({"type": "http.response.body", "body": chunk, "more_body": True})
+            except StokerError as error:
+                if (dialect := exchange.request.route.dialect) is None:
+                    # Only a broken connection can say that a reply of unknown form is not whole.
+                    return
+                last = error_event(error, named=not dialect.closing)
+            await send({"type": "http.response.body", "body": last})
+
+    def _find(self, scope: Scope) -> App:
+        """A name may hold slashes, so the longest that is followed by a route wins."""
+        path, fleet = scope["path"], self._gateway.fleet
+        if path.startswith(_MODELS + "/"):
+            return self._models
+        unknown = None
+        end = min(len(path), 300)
+        while (end := path.rfind("/", 1, end)) > 0:
+            name, route = path[1:end], path[end:]
+            handler = self._per_model.get(route)
+            if found := fleet.names.get(name):
+                if route.startswith(_MODELS + "/"):
+                    handler = self._models
+                elif handler is None and route in found[0].routes:
+                    handler = self.infer
+                if handler:
+                    scope["model"], scope["route"] = name, route
+                    return handler
+            elif handler and route.startswith("/v1/") and not name.startswith("admin"):
+                unknown = handler, name, route
+        if unknown:
+            handler, scope["model"], scope["route"] = unknown
+            return handler
+        return self._fallback
+
+    async def _models(self, scope: Scope, receive: Receive, send: Send) -> None:
+        route = scope.get("route") or scope["path"]
+        try:
+            call = self._gateway.receive(route, scope["headers"])
+            if scope["method"] not in ("GET", "HEAD"):
+                raise WrongMethod(f"{_MODELS} takes GET, not {scope['method']}.")
+            call.model = scope.get("model")
+            name = route.removeprefix(_MODELS).strip("/")
+            if call.stranger and call.model and call.model not in self._gateway.fleet.names:
+                raise call.stranger
+            cards = catalog.listing(self._gateway.fleet, call)
+            cards = [card for card in cards if not name or card["id"] == name]
+            if not cards and (name or call.stranger):
+                missing = f"The model {name[:200]!r} does not exist."
+                raise call.stranger or NotFound(missing, code="model_not_found", param="model")
+        except StokerError as error:
+            await refuse(send, error)
+        else:
+            document = cards[0] if name else {"object": "list", "data": cards}
+            await respond(send, 200, encode(document))
+
+    async def _health(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await respond(send, 200, b'{"status":"ok"}')
+
+    async def _ready(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # This route needs no key, so it names no model.
+        if count := len(self._gateway.unready()):
+            message = f"Models without a ready replica: {count}. `stoker status` shows why."
+            await refuse(send, Unavailable(message, code="not_ready", retry_after=1))
+        else:
+            await respond(send, 200, b'{"status":"ready"}')

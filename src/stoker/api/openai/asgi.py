@@ -1,0 +1,100 @@
+"""The little of HTTP that the inference routes need."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, MutableMapping
+from typing import Any, Final
+
+from stoker.api.errors import error_body, error_headers
+from stoker.gateway.calls import JSON
+from stoker.gateway.core import too_large
+from stoker.spec.errors import StokerError
+from stoker.spec.settings import Settings
+
+Scope = MutableMapping[str, Any]
+Message = MutableMapping[str, Any]
+Receive = Callable[[], Awaitable[Message]]
+Send = Callable[[Message], Awaitable[None]]
+App = Callable[[Scope, Receive, Send], Awaitable[None]]
+Header = tuple[bytes, bytes]
+
+_WATCH_AFTER: Final = 0.05
+
+
+class ClientLeft(Exception):
+    pass
+
+
+async def read_body(receive: Receive, headers: dict[bytes, bytes], settings: Settings) -> bytes:
+    if int(headers.get(b"content-length", 0)) > settings.max_body:
+        raise too_large(settings)
+    parts, size = [], 0
+    while True:
+        message = await receive()
+        if message["type"] != "http.request":
+            raise ClientLeft
+        parts.append(message.get("body", b""))
+        if not message.get("more_body"):
+            return b"".join(parts)
+        size += len(parts[-1])
+        if size > settings.max_body:
+            raise too_large(settings)
+
+
+async def respond(
+    send: Send, status: int, body: bytes, headers: Iterable[Header] = (), kind: bytes = JSON
+) -> None:
+    head = [(b"content-type", kind), (b"content-length", b"%d" % len(body)), *headers]
+    await send({"type": "http.response.start", "status": status, "headers": head})
+    await send({"type": "http.response.body", "body": body})
+
+
+async def refuse(send: Send, error: StokerError, headers: Iterable[Header] = ()) -> None:
+    own = [(name.encode(), text.encode()) for name, text in error_headers(error).items()]
+    await respond(send, error.status, error_body(error), [*own, *headers])
+
+
+class Watchers:
+    """Cancels a request's task when its client leaves, which only a pending `receive` learns.
+
+    A watcher is a task, and costs a tenth of a quick request. So a request gets one when it has
+    to queue, or has lasted a moment.
+    """
+
+    def __init__(self) -> None:
+        self._young: dict[asyncio.Task[Any], Receive] = {}
+        self._watching: dict[asyncio.Task[Any], asyncio.Task[None]] = {}
+        self._armed = False
+
+    def add(self, receive: Receive) -> asyncio.Task[Any]:
+        """Watch over the current task, whose request has been read to its end."""
+        task = asyncio.current_task()
+        assert task
+        self._young[task] = receive
+        if not self._armed:
+            self._armed = True
+            task.get_loop().call_later(_WATCH_AFTER, self._watch_all)
+        return task
+
+    def watch_now(self, task: asyncio.Task[Any] | None = None) -> None:
+        task = task or asyncio.current_task()
+        if task and (receive := self._young.pop(task, None)):
+            self._watching[task] = asyncio.create_task(self._watch(task, receive))
+
+    def remove(self, task: asyncio.Task[Any]) -> None:
+        if self._young.pop(task, None) is None and (watcher := self._watching.pop(task, None)):
+            watcher.cancel()
+
+    def left(self, task: asyncio.Task[Any]) -> bool:
+        """Whether the task was cancelled because its client left."""
+        return task in self._watching and self._watching[task].done()
+
+    def _watch_all(self) -> None:
+        self._armed = False
+        for task in list(self._young):
+            self.watch_now(task)
+
+    @staticmethod
+    async def _watch(task: asyncio.Task[Any], receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        task.cancel()

@@ -1,0 +1,36 @@
+"""/v1/models: the names that a caller may use."""
+
+from typing import Any
+
+from stoker.gateway.calls import Call
+from stoker.gateway.fleet import Fleet, Model
+
+
+def listing(fleet: Fleet, call: Call) -> list[dict[str, Any]]:
+    """All that the caller may see or, if the call is to one model, that model and its adapters."""
+    names = list(fleet.names)
+    if call.model:
+        names = [call.model, *fleet.find(call.model)[0].entry.adapters]
+    found = ((name, *fleet.names[name]) for name in dict.fromkeys(names))
+    return [
+        _card(name, model, adapter) for name, model, adapter in found if _may(call, name, model)
+    ]
+
+
+def _may(call: Call, name: str, model: Model) -> bool:
+    if model.entry.public:
+        return True
+    return not call.stranger and (call.key is None or call.key.allows(name, model.name))
+
+
+def _card(name: str, model: Model, adapter: str | None) -> dict[str, Any]:
+    lengths = [r.capabilities.max_model_len for r in model.entry.releases if r.share > 0]
+    return {
+        "id": name,
+        "object": "model",
+        "created": model.entry.created,
+        "owned_by": "stoker",
+        "root": model.name,
+        "parent": model.name if adapter else None,
+        "max_model_len": min(filter(None, lengths), default=None),
+    }

@@ -1,0 +1,136 @@
+"""Who is calling, and how much of their key's limits they have used on all gateways."""
+
+import base64
+import binascii
+import ipaddress
+import time
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Final
+
+from stoker.policy.limits import KeyLimiter
+from stoker.spec.errors import Forbidden, StokerError, Unauthorized
+from stoker.spec.keys import Key, digest_of
+from stoker.spec.settings import Settings
+from stoker.spec.table import KeyLoad, Report
+
+Headers = dict[bytes, bytes]
+
+_REMEMBERED: Final = 4096
+
+
+class Account(KeyLimiter):
+    """A limited key, and its use of this gateway."""
+
+    __slots__ = ("requests", "tokens")
+
+    def __init__(self, key: Key) -> None:
+        super().__init__(key)
+        self.requests = self.tokens = 0
+
+
+class Access:
+    def __init__(self, settings: Settings) -> None:
+        self.accounts: dict[int, Account] = {}
+        self._no_auth = settings.no_auth
+        self._on_loopback = _is_loopback(settings.host)
+        self._local_use = False
+        self._keys: dict[str, Key] = {}
+        self._by_header: dict[bytes, Key] = {}
+        # Each other gateway's last totals. None until the first reading.
+        self._peers: dict[str, dict[int, KeyLoad]] | None = None
+
+    def load(self, keys: list[Key]) -> None:
+        self._keys = {key.digest: key for key in keys if not key.revoked}
+        self._by_header = {}
+        self._local_use = self._on_loopback and all(key.admin for key in keys)
+        self.accounts = {
+            key.id: self.accounts.get(key.id) or Account(key)
+            for key in self._keys.values()
+            if (key.rpm, key.tpm, key.concurrent) != (None, None, None)
+        }
+
+    def key(self, headers: Headers) -> Key | None:
+        authorization = headers.get(b"authorization", b"")
+        if key := self._by_header.get(authorization):
+            return key
+        for secret in _secrets(authorization):
+            if key := self._keys.get(digest_of(secret)):
+                if len(self._by_header) < _REMEMBERED:
+                    self._by_header[authorization] = key
+                return key
+        secret = headers.get(b"x-api-key", b"")
+        return self._keys.get(digest_of(secret)) if secret else None
+
+    def objection(self, headers: Headers) -> StokerError | None:
+        """Why a caller who has no valid key may not use models that are not public."""
+        if self._no_auth:
+            return None
+        if not self._local_use:
+            return unauthorized(headers)
+        host, origin = headers.get(b"host", b"localhost"), headers.get(b"origin")
+        if (
+            _names_loopback(host)
+            and (origin is None or origin.partition(b"://")[2] == host)
+            and headers.get(b"sec-fetch-site") != b"cross-site"
+        ):
+            return None
+        return Forbidden(
+            "Without a key, this server answers only to a loopback name in Host, and to no web "
+            "page of another Origin. Make a key with `stoker keys create NAME`, and send it."
+        )
+
+    def loads(self) -> dict[int, KeyLoad]:
+        return {
+            number: KeyLoad(account.requests, account.tokens, account.open)
+            for number, account in self.accounts.items()
+        }
+
+    def absorb(self, others: Iterable[Report]) -> None:
+        reports = {report.gateway: report.keys for report in others}
+        # What was used before this gateway started may be days old, so it is not counted.
+        known = reports if self._peers is None else self._peers
+        now = time.monotonic()
+        for number, account in self.accounts.items():
+            requests = tokens = open_now = 0
+            for gateway, keys in reports.items():
+                if load := keys.get(number):
+                    before = known.get(gateway, {}).get(number, KeyLoad())
+                    requests += load.requests - before.requests
+                    tokens += load.tokens - before.tokens
+                    open_now += load.open
+            account.absorb(requests, tokens, open_now, now)
+        self._peers = known | reports
+
+
+def unauthorized(headers: Headers) -> Unauthorized:
+    if b"authorization" in headers or b"x-api-key" in headers:
+        return Unauthorized("The key is unknown, or has been revoked.")
+    return Unauthorized("A key is needed. Send it as `Authorization: Bearer KEY`.")
+
+
+def _secrets(authorization: bytes) -> list[bytes]:
+    scheme, _, rest = authorization.partition(b" ")
+    if scheme.lower() == b"bearer":
+        return [rest.strip()]
+    if scheme.lower() != b"basic":
+        return []
+    try:
+        # Some clients send the key as the user's name, and others as the password.
+        return base64.b64decode(rest.strip()).split(b":", 1)
+    except binascii.Error:
+        return []
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+@lru_cache(maxsize=64)
+def _names_loopback(header: bytes) -> bool:
+    host = header.decode("latin-1")
+    name, colon, port = host.rpartition(":")
+    return _is_loopback((name if colon and port.isdigit() else host).strip("[]"))

@@ -1,0 +1,76 @@
+"""Reads a JSON object one level deep, leaving each value as the bytes that were sent."""
+
+import json
+from array import array
+from itertools import accumulate
+from typing import Any, Final
+
+import msgspec
+from msgspec import Raw
+
+from stoker.spec.errors import BadInput
+
+Fields = dict[str, Raw]
+
+TRUE: Final = Raw(b"true")
+FALSE: Final = Raw(b"false")
+NULL: Final = Raw(b"null")
+
+encode: Final = msgspec.json.Encoder().encode
+decode: Final = msgspec.json.Decoder().decode
+split: Final = msgspec.json.Decoder(Fields).decode
+
+_STEPS: Final = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_OTHER: Final = bytes(set(range(256)) - set(b'"[]{}'))
+_WINDOW: Final = 1 << 18
+
+
+def parse(body: bytes, max_depth: int) -> Fields:
+    try:
+        try:
+            fields = split(body)
+        except msgspec.DecodeError:
+            # Windows tools write a byte order mark or UTF-16, and engines take both.
+            if (encoding := json.detect_encoding(body)) == "utf-8":
+                raise
+            body = body.decode(encoding).encode()
+            fields = split(body)
+        if not deeper_than(body, max_depth):
+            return fields
+    except RecursionError:
+        pass
+    except msgspec.ValidationError:
+        raise BadInput("The request's body must be a JSON object.") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        cause = "it is not UTF-8" if isinstance(error, UnicodeError) else error
+        raise BadInput(f"The request's body is not valid JSON: {cause}.") from None
+    raise BadInput(
+        f"The request's JSON is nested more than {max_depth} levels deep (setting max_depth).",
+        code="too_deep",
+    )
+
+
+def deeper_than(document: bytes, limit: int) -> bool:
+    """Whether valid JSON nests past the limit."""
+    # Deleting a byte finds it with memchr, which is many times faster than `count`.
+    without = len(document.replace(b"[", b"", limit + 1).replace(b"{", b"", limit + 1))
+    if len(document) - without <= limit:
+        return False
+    marks = document.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_STEPS, _OTHER)
+    depth = quoted = 0
+    for start in range(0, len(marks), _WINDOW):
+        runs = marks[start : start + _WINDOW].split(b'"')
+        steps = b"".join(runs[quoted::2])
+        if max(accumulate(array("b", steps), initial=depth)) > limit:
+            return True
+        depth += 2 * steps.count(1) - len(steps)
+        quoted = (quoted + len(runs) - 1) % 2
+    return False
+
+
+def value(fields: Fields, name: str) -> Any:
+    """A field decoded, or None if it is absent."""
+    try:
+        return decode(fields.get(name, NULL))
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise BadInput(f"`{name}` cannot be read: {error}.", param=name) from None

@@ -1,0 +1,177 @@
+"""The gateway as its fronts see it."""
+
+import asyncio
+import itertools
+import re
+import secrets
+import socket
+from collections.abc import Iterable
+from typing import Final
+
+from stoker.gateway.access import Access, unauthorized
+from stoker.gateway.calls import JSON, Answer, Call
+from stoker.gateway.dispatch import Dispatcher
+from stoker.gateway.exchange import Exchange, Parts
+from stoker.gateway.fleet import Fleet, Model
+from stoker.gateway.health import Health
+from stoker.gateway.metering import Meter
+from stoker.gateway.relay import Relay, Relays
+from stoker.gateway.request import Request
+from stoker.gateway.sync import News, Sync
+from stoker.spec.errors import Forbidden, TooLarge
+from stoker.spec.keys import Key
+from stoker.spec.settings import Settings
+from stoker.spec.table import ModelLoad, Outcomes, ReplicaLoad, Report
+from stoker.store.database import Database
+
+HeaderPairs = Iterable[tuple[bytes, bytes]]
+
+# Header values that are passed on may hold nothing that could end a header.
+_passable: Final = re.compile(rb"[\x21-\x7e]{1,200}").fullmatch
+_TRIM_EVERY: Final = 20
+
+
+class Gateway:
+    def __init__(self, settings: Settings, database: Database) -> None:
+        mark = secrets.token_hex(6)
+        self.id = f"{socket.gethostname()}-{mark}"
+        self.fleet = Fleet()
+        self._settings = settings
+        self._request_ids = map(f"req_{mark}%x".__mod__, itertools.count(1))
+        self._backlog: dict[str, int] = {}
+        self._access = Access(settings)
+        meter = Meter()
+        self._sync = Sync(database, settings.sync_interval, meter, self.report, self._apply)
+        self._dispatcher = Dispatcher(self.fleet, settings, self._sync.hurry)
+        self._health = Health(self.fleet, settings.stall_timeout, self._health_changed)
+        self._parts = Parts(self._access, self._dispatcher, self._health, meter)
+        self._relays = Relays(settings)
+
+    async def start(self) -> None:
+        await self._sync.start()
+        self._reviews = asyncio.create_task(self._review())
+
+    async def close(self) -> None:
+        self._reviews.cancel()
+        await self._health.close()
+        await self._sync.close()
+        for replica in list(self.fleet.replicas.values()):
+            self.fleet.forget(replica)
+
+    def authenticate(self, headers: HeaderPairs) -> Key | None:
+        """The caller's key, or None if they need none. Header names are in lower case."""
+        named = dict(headers)
+        key = self._access.key(named)
+        if key is None and (objection := self._access.objection(named)):
+            raise objection
+        return key
+
+    def authenticate_admin(self, headers: HeaderPairs) -> Key:
+        named = dict(headers)
+        if (key := self._access.key(named)) is None:
+            raise unauthorized(named)
+        if not key.admin:
+            raise Forbidden(f"This needs an admin key, and {key.name!r} is a client key.")
+        return key
+
+    def receive(self, route: str, headers: HeaderPairs | dict[bytes, bytes]) -> Call:
+        """A call that lacks only its body. Raises at once if its caller can use no model."""
+        named = headers if isinstance(headers, dict) else dict(headers)
+        call = Call(route, b"", self._access.key(named))
+        if call.key is None:
+            call.stranger = self._access.objection(named)
+            if call.stranger and not self.fleet.any_public:
+                raise call.stranger
+        given = named.get(b"x-request-id")
+        call.request_id = given.decode() if given and _passable(given) else self.new_request_id()
+        call.content_type = named.get(b"content-type", JSON)
+        call.sticky = named.get(b"x-session-id")
+        if (trace := named.get(b"traceparent")) and _passable(trace):
+            call.traceparent = trace
+        return call
+
+    def new_request_id(self) -> str:
+        return next(self._request_ids)
+
+    async def fetch(self, call: Call) -> Answer:
+        exchange = self.admit(call)
+        if not exchange.request.streamed:
+            return await exchange.answer()
+        async with self.relay(exchange) as stream:
+            body = b"".join([chunk async for chunk in stream.chunks])
+            return Answer(stream.status, body, stream.replica, stream.content_type)
+
+    def stream(self, call: Call) -> Relay:
+        """Enter the result at once: the call already counts against its key's limits."""
+        return self.relay(self.admit(call))
+
+    def admit(self, call: Call) -> Exchange:
+        """For a front that must know if a call streams. `answer` or `relay` has to follow."""
+        if len(call.body) > self._settings.max_body:
+            raise too_large(self._settings)
+        return Exchange(Request(call, self.fleet, self._settings.max_depth), self._parts)
+
+    def relay(self, exchange: Exchange) -> Relay:
+        return Relay(exchange, self._relays)
+
+    def set_backlog(self, model: str, rows: int) -> None:
+        """Work that is known and not yet sent, which counts as demand for replicas."""
+        found = self.fleet.names.get(model)
+        name = found[0].name if found else model
+        if rows and not self._backlog.get(name):
+            self._sync.hurry()
+        self._backlog[name] = rows
+
+    def unready(self) -> list[str]:
+        """The models that should have a replica and have none that works."""
+        models = self.fleet.models.values()
+        return [model.name for model in models if model.entry.min_replicas and not model.usual]
+
+    def report(self) -> Report:
+        report = Report(self.id, self.fleet.version, keys=self._access.loads())
+        for name, model in self.fleet.models.items():
+            backlog = self._backlog.get(name, 0)
+            report.models[name] = ModelLoad(model.running, model.queued, backlog, model.requests)
+            for release, group in model.groups.items():
+                if seen := group.outcomes:
+                    # Another thread encodes the report, so it shares nothing that changes.
+                    latencies = seen.latencies.copy()
+                    report.outcomes[release] = Outcomes(seen.requests, seen.errors, latencies)
+        for replica in self.fleet.replicas.values():
+            load = ReplicaLoad(replica.in_flight, replica.answered, replica.suspect)
+            report.replicas[replica.id] = load
+        return report
+
+    def _apply(self, news: News) -> None:
+        if news.keys is not None:
+            self._access.load(news.keys)
+        if news.others is not None:
+            self._access.absorb(news.others)
+        if news.table:
+            self.fleet.load(news.table)
+            self._dispatcher.review()
+            self._sync.hurry()
+
+    def _health_changed(self, model: Model) -> None:
+        model.reroute()
+        self._dispatcher.refill(model)
+        self._sync.hurry()
+
+    async def _review(self) -> None:
+        """The one clock behind every timeout, so that no request needs a timer of its own."""
+        settings = self._settings
+        period = min(0.5, settings.stall_timeout / 8, settings.reader_timeout / 4)
+        for turn in itertools.count(1):
+            await asyncio.sleep(period)
+            self._health.review()
+            self._dispatcher.review()
+            self._relays.review(period)
+            if turn % _TRIM_EVERY == 0:
+                for replica in self.fleet.replicas.values():
+                    replica.pool.trim()
+
+
+def too_large(settings: Settings) -> TooLarge:
+    return TooLarge(
+        f"The request's body is over the limit of {settings.max_body:,} bytes (setting max_body)."
+    )

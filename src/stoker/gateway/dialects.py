@@ -1,0 +1,94 @@
+"""The kinds of event stream: how each marks its tokens, usage, errors and end."""
+
+from collections.abc import Callable
+from typing import Any, Final
+
+from stoker.gateway.bodies import encode
+from stoker.gateway.replay import ChoicesReplay, Event, ItemsReplay
+
+# Turns an event from the engine into those that the client gets. None among them ends the stream.
+Filter = Callable[[Event], list[Event | None]]
+
+
+class Dialect:
+    # An event that holds these bytes carries output and nothing else, and is never decoded.
+    marker: bytes
+    # What follows the last event. Without it, the event that finishes is the last.
+    closing = b""
+
+    def error(self, event: Event) -> Any:
+        return event.get("error")
+
+    def finishes(self, event: Event) -> int:
+        raise NotImplementedError
+
+    def is_output(self, event: Event) -> bool:
+        raise NotImplementedError
+
+    def subject(self, event: Event) -> Event:
+        """The object that holds `model` and `usage`."""
+        return event
+
+    def encode(self, event: Event) -> bytes:
+        raise NotImplementedError
+
+    def replay(self, sent: list[Event]) -> Filter:
+        """Passes only what a second run of the request adds to the events already sent."""
+        raise NotImplementedError
+
+
+class _Choices(Dialect):
+    """Chat and text completions."""
+
+    marker = b'"finish_reason":null'
+    closing = b"data: [DONE]\n\n"
+
+    def error(self, event: Event) -> Any:
+        if event.get("object") == "error":
+            return event
+        for choice in event.get("choices") or ():
+            if choice.get("finish_reason") in ("abort", "error"):
+                return "The engine aborted the request."
+        return event.get("error")
+
+    def finishes(self, event: Event) -> int:
+        return sum(bool(choice.get("finish_reason")) for choice in event.get("choices") or ())
+
+    def is_output(self, event: Event) -> bool:
+        return bool(event.get("choices"))
+
+    def encode(self, event: Event) -> bytes:
+        return b"data: " + encode(event)
+
+    def replay(self, sent: list[Event]) -> Filter:
+        return ChoicesReplay(sent)
+
+
+class _Items(Dialect):
+    """The Responses API."""
+
+    marker = b".delta\ndata:"
+
+    def error(self, event: Event) -> Any:
+        if event.get("type") == "response.failed":
+            return self.subject(event).get("error") or "The response failed."
+        return event.get("error") or (event if event.get("type") == "error" else None)
+
+    def finishes(self, event: Event) -> int:
+        return event.get("type") in ("response.completed", "response.incomplete")
+
+    def is_output(self, event: Event) -> bool:
+        return "delta" in event
+
+    def subject(self, event: Event) -> Event:
+        return event.get("response") or event
+
+    def encode(self, event: Event) -> bytes:
+        return b"event: %s\ndata: %s" % (str(event.get("type")).encode(), encode(event))
+
+    def replay(self, sent: list[Event]) -> Filter:
+        return ItemsReplay(sent)
+
+
+CHOICES: Final = _Choices()
+ITEMS: Final = _Items()

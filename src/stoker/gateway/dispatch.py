@@ -1,0 +1,216 @@
+"""Gives each request a slot on a replica: at once, or after a fair wait."""
+
+import asyncio
+import time
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+from typing import Final, NamedTuple
+
+from stoker.gateway.fleet import Fleet, Group, Model, Replica
+from stoker.gateway.request import Request
+from stoker.policy.affinity import Affinity, choose_release
+from stoker.policy.queue import FairQueue, Ticket, batch_limit
+from stoker.spec.errors import NotFound, StokerError, Unavailable
+from stoker.spec.settings import Settings
+
+# How long after an interactive request batch work still leaves it the larger headroom.
+_LATELY: Final = 10.0
+# How long a pinned call waits for the table that lists its replica.
+_PINNED_PATIENCE: Final = 5.0
+# Requests that have failed once take their turns as one key, so they need not wait twice.
+_RETRIES: Final = object()
+
+
+class Lane(NamedTuple):
+    """Waiters whom the same replicas can serve."""
+
+    batch: bool
+    model: Model
+    adapter: str | None
+    preferred: Group | None
+
+    def accepts(self, replica: Replica) -> bool:
+        return (
+            replica.routed
+            and replica.in_flight < _limit(self.model, self.batch)
+            and (self.adapter is None or self.adapter in replica.entry.adapters)
+            and (
+                replica.group in self.model.usual
+                or (replica.group is self.preferred and replica.group.entry.share > 0)
+            )
+        )
+
+
+@dataclass(slots=True, eq=False)
+class _Waiter:
+    request: Request
+    seated: asyncio.Future[Replica]
+    since: float
+
+
+class Dispatcher:
+    def __init__(self, fleet: Fleet, settings: Settings, report_now: Callable[[], None]) -> None:
+        self._fleet = fleet
+        self._settings = settings
+        self._report_now = report_now
+        self._queue = FairQueue[_Waiter](settings.max_queued, settings.max_queued_bytes)
+        self._tickets: dict[_Waiter, Ticket[_Waiter]] = {}
+        # By model, the lanes that hold its requests, in the order of their turns.
+        self._lanes: dict[Model, dict[Lane, None]] = {}
+
+    def seat(self, request: Request, avoid: Container[Replica] = ()) -> Replica | None:
+        """Take a slot, if one is free. A request that has a replica to avoid avoids trials too."""
+        model, call = request.model, request.call
+        if call.replica is not None:
+            replica = self._fleet.replicas.get(call.replica)
+            return _take(request, replica) if replica else None
+        limit = _limit(model, call.batch)
+        if (replica := model.only) and request.adapter is None:
+            return _take(request, replica) if replica.in_flight < limit else None
+        affinity = _affinity(request)
+        groups = model.usual
+        if model.divided and not avoid and (preferred := _preferred(model, affinity)):
+            groups = [preferred, *groups]
+        for group in groups:
+            if replica := group.choose(affinity, request.adapter, limit, avoid):
+                return _take(request, replica)
+        if avoid and all(r in avoid for group in groups for r in group.healthy):
+            for group in groups:
+                if replica := group.choose(affinity, request.adapter, limit, ()):
+                    return _take(request, replica)
+        return None
+
+    async def wait(self, request: Request, *, retry: bool) -> Replica:
+        model, call = request.model, request.call
+        if call.replica is not None:
+            return await self._wait_for_table(request)
+        if refusal := _refusal(request):
+            raise refusal
+        preferred = _preferred(model, _affinity(request)) if model.divided and not retry else None
+        lane = Lane(call.batch, model, request.adapter, preferred)
+        waiter = _Waiter(request, asyncio.get_running_loop().create_future(), time.monotonic())
+        key = _RETRIES if retry else call.key and call.key.id
+        self._tickets[waiter], displaced = self._queue.push(
+            waiter, lane, key, len(call.body), call.batch
+        )
+        self._lanes.setdefault(model, {})[lane] = None
+        model.queued += 1
+        try:
+            for other in displaced:
+                self._refuse(other, self._queue.full())
+            if call.on_wait:
+                call.on_wait()
+            if model.queued == 1 and not model.usual:
+                self._report_now()
+            return await waiter.seated
+        finally:
+            model.queued -= 1
+            self._queue.remove(self._tickets.pop(waiter))
+
+    def release(self, request: Request) -> None:
+        if (replica := request.replica) is None:
+            return
+        request.replica = None
+        replica.load(-1)
+        request.model.running -= not request.call.internal
+        if request.model in self._lanes:
+            self._offer(request.model, replica)
+        if replica.retired and not replica.in_flight:
+            self._fleet.forget(replica)
+            self._report_now()
+
+    def refill(self, model: Model) -> None:
+        """Seat waiters on replicas that have come, or come back, spreading them evenly."""
+        replicas = model.replicas
+        while replicas and model in self._lanes:
+            replicas = [replica for replica in replicas if self._offer(model, replica)]
+
+    def review(self) -> None:
+        """Seat those who can be seated now, and refuse those who have nothing left to wait for."""
+        for model in list(self._lanes):
+            self.refill(model)
+        now = time.monotonic()
+        for waiter in list(self._tickets):
+            request = waiter.request
+            if refusal := _refusal(request) or self._overdue(request, now - waiter.since):
+                self._refuse(waiter, refusal)
+
+    def _offer(self, model: Model, replica: Replica) -> bool:
+        lanes = self._lanes.get(model, {})
+        for lane in sorted(lanes, key=lambda lane: lane.batch):
+            if self._queue.depth(lane) and not lane.accepts(replica):
+                continue
+            del lanes[lane]
+            if waiter := self._queue.pop(lane, lambda waiter: not waiter.seated.done()):
+                lanes[lane] = None
+                waiter.seated.set_result(_take(waiter.request, replica))
+                return True
+        if not lanes:
+            self._lanes.pop(model, None)
+        return False
+
+    def _refuse(self, waiter: _Waiter, error: StokerError) -> None:
+        self._queue.remove(self._tickets[waiter])
+        if not waiter.seated.done():
+            waiter.seated.set_exception(error)
+
+    def _overdue(self, request: Request, waited: float) -> StokerError | None:
+        model, patience = request.model, self._settings.queue_timeout
+        if waited > patience:
+            why = f"became free within {patience:g} s (setting queue_timeout)"
+            return _no_replica(request, why, "queue_timeout")
+        # Stoker cannot replace an engine that someone else runs.
+        hosted = model.groups and all(g.entry.kind == "urls" for g in model.groups.values())
+        if hosted and not model.usual and waited > self._settings.stall_timeout / 2:
+            return _no_replica(request, "is answering", "no_replica")
+        return None
+
+    async def _wait_for_table(self, request: Request) -> Replica:
+        deadline = time.monotonic() + _PINNED_PATIENCE
+        while time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+            if replica := self.seat(request):
+                return replica
+        raise Unavailable(f"The replica {request.call.replica} takes no requests.")
+
+
+def _take(request: Request, replica: Replica) -> Replica:
+    request.replica = replica
+    replica.load(1)
+    request.model.running += not request.call.internal
+    return replica
+
+
+def _limit(model: Model, batch: bool) -> int:
+    if not batch:
+        return model.entry.max_concurrent
+    lately = time.monotonic() - model.last_interactive < _LATELY
+    return batch_limit(model.entry.max_concurrent, lately)
+
+
+def _affinity(request: Request) -> Affinity:
+    fields, sticky = request.fields, request.call.sticky
+    if sticky is None and (named := fields.get("prompt_cache_key")) is not None:
+        text = bytes(named)
+        sticky = text[1:-1] if text.startswith(b'"') else None
+    # With no prompt to go by, each request is a conversation of its own.
+    prompt = fields.get(request.route.prompt)
+    return Affinity(b"%d" % request.seed if prompt is None else bytes(prompt), sticky)
+
+
+def _preferred(model: Model, affinity: Affinity) -> Group | None:
+    release = choose_release(model.entry.releases, affinity.conversation)
+    return model.groups[release.id] if release else None
+
+
+def _refusal(request: Request) -> StokerError | None:
+    entry = request.model.entry
+    if request.model.deleted or (request.adapter and request.adapter not in entry.adapters):
+        return NotFound(f"The model {request.name!r} has been deleted.", code="model_not_found")
+    if entry.refusal and not request.model.usual:
+        return _no_replica(request, f"is available: {entry.refusal.rstrip('.')}", "no_replica")
+    return None
+
+
+def _no_replica(request: Request, why: str, code: str) -> Unavailable:
+    return Unavailable(f"No replica of {request.name!r} {why}.", code=code, retry_after=5)

@@ -1,0 +1,217 @@
+"""One request's life: its attempts, the decision after each failure, and its account."""
+
+import time
+from dataclasses import dataclass
+from typing import Final
+
+from xxhash import xxh3_64_intdigest as digest
+
+from stoker.gateway import replies, translate
+from stoker.gateway.access import Access
+from stoker.gateway.bodies import decode
+from stoker.gateway.calls import JSON, Answer
+from stoker.gateway.dispatch import Dispatcher
+from stoker.gateway.fleet import Group, Replica
+from stoker.gateway.health import Health
+from stoker.gateway.metering import Counts, Meter
+from stoker.gateway.request import Request
+from stoker.gateway.routes import Route
+from stoker.gateway.upstream import Lost, Reply, Stalled, Unreachable
+from stoker.policy.retries import QUARANTINE
+from stoker.spec.errors import EngineError
+
+# An error that engines give while they stay well is the request's own doing.
+_ERRORS_FROM_LIVE_ENGINES: Final = 3
+# An engine may only seem frozen, behind one very long request. That one is not moved for ever.
+_MOVES: Final = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Parts:
+    """What all exchanges share."""
+
+    access: Access
+    dispatcher: Dispatcher
+    health: Health
+    meter: Meter
+
+
+class Refused(Lost):
+    """The engine answered with an error. If no attempt does better, the client gets that."""
+
+    def __init__(self, answer: Answer) -> None:
+        super().__init__(f"failed: {replies.message_of(decode(answer.body)).rstrip('.')}")
+        self.answer = answer
+
+
+class Exchange:
+    # Most requests succeed at once, so what concerns failures starts as these class values.
+    _avoid: frozenset[Replica] = frozenset()
+    _failures = _live_errors = _moves = _turn = 0
+    # A release on trial that refused the request. That was its fault if another accepts it.
+    _doubted: Group | None = None
+    _sent_at = 0.0
+    _closed = False
+
+    def __init__(self, request: Request, parts: Parts) -> None:
+        """Counts against the key's limits. `close` must follow."""
+        self.request = request
+        self._parts = parts
+        call, model = request.call, request.model
+        self._account = None
+        if call.internal:
+            return
+        if model.budget.wary:
+            self._refuse_poison()
+        if not call.batch:
+            now = time.monotonic()
+            if call.key and (account := parts.access.accounts.get(call.key.id)):
+                account.admit(now)
+                account.requests += 1
+                self._account = account
+            model.last_interactive = now
+        model.requests += 1
+
+    async def answer(self) -> Answer:
+        """Run a request that is not streamed."""
+        request, counts = self.request, None
+        try:
+            while True:
+                replica = self.seat() or await self.wait()
+                try:
+                    reply = await self.send(translate.body_for(request, replica.group))
+                    body = b"".join(reply.parts)
+                    if reply.status >= 300:
+                        raise Refused(replies.refusal(reply.status, body, replica))
+                    body, counts = replies.success(request, replica, body)
+                except Lost as loss:
+                    if answer := await self.recover(loss):
+                        return answer
+                else:
+                    replica.answered += request.route.works
+                    self.succeeded(counts)
+                    return Answer(reply.status, body, replica.id, reply.content_type)
+        finally:
+            self.close(counts)
+
+    def seat(self) -> Replica | None:
+        return self._parts.dispatcher.seat(self.request, self._avoid)
+
+    async def wait(self) -> Replica:
+        return await self._parts.dispatcher.wait(self.request, retry=bool(self._avoid))
+
+    async def send(self, body: bytes, route: Route | None = None, *, eager: bool = False) -> Reply:
+        request, call, replica = self.request, self.request.call, self.request.replica
+        assert replica
+        route = route or request.route
+        target, content_type = route.target, JSON
+        if route.opaque:
+            target += b"?" + call.query if call.query else b""
+            content_type = call.content_type
+        if route.works:
+            replica.last_route = route
+        self._turn = replica.sent = replica.sent + 1
+        if replica.group.outcomes:
+            self._sent_at = time.monotonic()
+        message = replica.pool.message(target, body, call.method, content_type, call.traceparent)
+        movable = self._moves < _MOVES and call.replica is None
+        return await replica.pool.send(message, eager=eager, movable=movable)
+
+    async def recover(self, loss: Lost, *, progressed: bool = False) -> Answer | None:
+        """Returns None if there is to be another attempt. Otherwise returns or raises the end."""
+        request, replica = self.request, self.request.replica
+        assert replica
+        last = replica.sent == self._turn
+        self._avoid |= {replica}
+        if isinstance(loss, Unreachable):
+            self._parts.health.condemn(replica, str(loss))
+        if isinstance(loss, Refused) and (loss.answer.status < 500 or loss.answer.status == 501):
+            again = self._second_opinion(replica.group)
+        else:
+            # The slot is held until the verdict, or a dead replica would be given the next waiter.
+            again = await self._judge(loss, replica, last=last, progressed=progressed)
+        self.release()
+        if again and request.call.replica is None:
+            if request.model.budget.wary and not request.call.internal:
+                self._refuse_poison()
+            return None
+        if isinstance(loss, Refused):
+            return loss.answer
+        raise EngineError(f"The engine of {request.name!r} {loss} (replica {replica.id}).")
+
+    def release(self) -> None:
+        self._parts.dispatcher.release(self.request)
+
+    def succeeded(self, counts: Counts) -> None:
+        request, replica = self.request, self.request.replica
+        assert replica
+        budget = request.model.budget
+        budget.deposit()
+        if budget.wary:
+            budget.acquit(digest(request.call.body))
+        if replica.group.outcomes and not request.call.internal:
+            # Only a first attempt at interactive work is a fair measure of speed.
+            timed = self._sent_at and not self._avoid and not request.call.batch
+            latency = (time.monotonic() - self._sent_at) / max(1, counts.completion)
+            replica.group.record(error=False, latency=latency if timed else None)
+            if self._doubted:
+                self._doubted.record(error=True)
+
+    def close(self, counts: Counts | None) -> None:
+        """`counts` is None if no engine accepted the request."""
+        if self._closed:
+            return
+        self._closed = True
+        self._parts.dispatcher.release(self.request)
+        if counts is not None and not self.request.call.internal:
+            self._parts.meter.count(self.request, counts)
+        if account := self._account:
+            tokens = counts.prompt + counts.completion if counts else 0
+            account.tokens += tokens
+            account.finish(tokens, time.monotonic())
+
+    def _second_opinion(self, group: Group) -> bool:
+        proven = any(not other.entry.on_trial for other in self.request.model.usual)
+        if not (group.entry.on_trial and proven) or self._doubted:
+            return False
+        self._doubted = group
+        return True
+
+    async def _judge(self, loss: Lost, replica: Replica, *, last: bool, progressed: bool) -> bool:
+        request, model = self.request, self.request.model
+        self._failures = 1 if progressed else self._failures + 1
+        if not request.call.internal:
+            replica.group.record(error=True)
+        if isinstance(loss, Unreachable):
+            # It cost no engine anything, and the replica is now out of the way.
+            self._failures -= 1
+            return True
+        spoke = isinstance(loss, Refused)
+        if isinstance(loss, Stalled):
+            self._moves += 1
+        elif await self._parts.health.lives(replica, by_work=spoke):
+            self._live_errors = spoke + (0 if progressed else self._live_errors)
+            if self._live_errors >= min(_ERRORS_FROM_LIVE_ENGINES, model.healthy + 1):
+                return False
+        elif not spoke and (last or not progressed):
+            self._blame(replica, last=last and not progressed)
+        return model.budget.withdraw(self._failures)
+
+    def _blame(self, replica: Replica, *, last: bool) -> None:
+        body = digest(self.request.call.body)
+        # Many copies of one body may be in flight, and one death counts once.
+        if body not in replica.blamed:
+            replica.blamed.add(body)
+            self.request.model.budget.blame(body, time.monotonic(), last=last)
+
+    def _refuse_poison(self) -> None:
+        request = self.request
+        if request.model.budget.poisonous(digest(request.call.body), time.monotonic()):
+            raise Poisonous(
+                f"Several engines of {request.name!r} died while they ran this very request, so "
+                f"it is refused for {QUARANTINE:.0f} s. `stoker logs` shows why they died."
+            )
+
+
+class Poisonous(EngineError):
+    code = "poisonous_request"

@@ -1,0 +1,147 @@
+"""Makes `transformers serve` keep OpenAI's promises, and refuses what it would ignore."""
+
+from typing import Any, Final
+
+from stoker.gateway.bodies import Fields, decode, encode, value
+from stoker.gateway.replay import Event
+from stoker.gateway.request import Request
+from stoker.gateway.routes import CHAT, COMPLETIONS, RESPONSES
+from stoker.gateway.stops import Stops
+from stoker.spec.errors import BadInput
+
+_COMMON: Final = {"model", "stream", "temperature", "top_p", "seed"}
+_HONOURED: Final = {
+    CHAT: _COMMON
+    | {"messages", "max_tokens", "stop", "logit_bias", "tools", "chat_template_kwargs"},
+    COMPLETIONS: _COMMON | {"prompt", "max_tokens", "stop"},
+    RESPONSES: _COMMON | {"input", "instructions", "max_output_tokens", "tools"},
+}
+# Honoured through the engine's `generation_config`, under these names.
+_GENERATION: Final = {
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repetition_penalty": "repetition_penalty",
+    "min_tokens": "min_new_tokens",
+}
+# These ask nothing of the answer.
+_LABELS: Final = frozenset(
+    {"user", "metadata", "store", "stream_options", "prompt_cache_key", "safety_identifier"}
+)
+# Values that ask only for what the engine does anyway, as clients often send them.
+_USUAL: Final[dict[str, Any]] = {
+    "n": 1,
+    "best_of": 1,
+    "response_format": {"type": "text"},
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "parallel_tool_calls": True,
+    "service_tier": "auto",
+    "truncation": "disabled",
+}
+_DEFAULT_LENGTH: Final = 1024
+
+
+def fields_for(request: Request, given: Fields) -> dict[str, Any]:
+    route = request.route
+    if route not in _HONOURED:
+        raise _refusal(request, f"the route {route.path}")
+    fields: dict[str, Any] = {"model": given.pop("model"), "stream": request.streamed}
+    generation: dict[str, Any] = {}
+    for name in given:
+        found = value(given, name)
+        if found is None or name in _LABELS:
+            continue
+        if name in _HONOURED[route]:
+            fields.setdefault(name, found)
+        elif name == "max_completion_tokens" and route is CHAT:
+            fields["max_tokens"] = found
+        elif name in _GENERATION:
+            generation[_GENERATION[name]] = found
+        elif not _asks_nothing(name, found):
+            raise _refusal(request, f"`{name}`", name)
+    if route is COMPLETIONS:
+        fields["prompt"] = _one_prompt(request, fields.get("prompt"))
+    if stops := Stops(fields.pop("stop", None)).strings:
+        fields["stop"] = stops
+    _check_numbers(fields, generation)
+    _sample(fields, generation)
+    return fields
+
+
+def mend_reply(request: Request, body: bytes) -> bytes:
+    """The engine leaves the stop string in its answer."""
+    if not (stop := value(request.fields, "stop")):
+        return body
+    reply = decode(body)
+    for choice in reply.get("choices") or ():
+        _apply(Stops(stop), choice)
+    return encode(reply)
+
+
+class MendEvents:
+    """Removes the stop string, and gives usage the event of its own that OpenAI gives it."""
+
+    def __init__(self, request: Request) -> None:
+        self._stops = Stops(value(request.fields, "stop"))
+
+    def __call__(self, event: Event) -> list[Event | None]:
+        for choice in event.get("choices") or ():
+            choice.setdefault("finish_reason", None)
+            _apply(self._stops, choice)
+        if event.get("choices") and (usage := event.pop("usage", None)):
+            return [event, event | {"choices": [], "usage": usage}]
+        return [event]
+
+
+def _apply(stops: Stops, choice: Event) -> None:
+    holder = choice if "text" in choice else choice.get("message") or choice.get("delta", {})
+    key = "text" if holder is choice else "content"
+    last = bool(choice.get("finish_reason"))
+    if (text := stops.feed(holder.get(key) or "", last=last)) or holder.get(key):
+        holder[key] = text
+    if last and stops.found is not None:
+        choice["finish_reason"] = "stop"
+
+
+def _asks_nothing(name: str, found: Any) -> bool:
+    if name in _USUAL:
+        return bool(found == _USUAL[name])
+    # On completions, `logprobs: 0` asks for the log-probability of each chosen token.
+    return found is False if name in ("logprobs", "prompt_logprobs") else not found
+
+
+def _one_prompt(request: Request, prompt: Any) -> str:
+    if isinstance(prompt, list) and len(prompt) == 1:
+        prompt = prompt[0]
+    if not isinstance(prompt, str):
+        raise _refusal(request, "a `prompt` that is not one string", "prompt")
+    return prompt
+
+
+def _check_numbers(fields: dict[str, Any], generation: dict[str, Any]) -> None:
+    """The engine checks none of these, and fails with a 500."""
+    for name in ("temperature", "top_p", "seed", "max_tokens", "max_output_tokens", *generation):
+        number = generation.get(name, fields.get(name, 1))
+        least = 1 if name.startswith("max_") else -1 if name == "top_k" else 0
+        if not isinstance(number, int | float) or (number < least and name != "seed"):
+            raise BadInput(f"`{name}` must be a number, and at least {least}.", param=name)
+
+
+def _sample(fields: dict[str, Any], generation: dict[str, Any]) -> None:
+    """The engine ignores `temperature` and `top_p` unless it is also told to sample."""
+    if not generation and not fields.get("temperature") and "top_p" not in fields:
+        return
+    generation["do_sample"] = fields.get("temperature") != 0
+    if generation["do_sample"]:
+        generation["top_k"] = max(0, generation.get("top_k", 0))
+    generation["max_new_tokens"] = _DEFAULT_LENGTH
+    fields["generation_config"] = encode(generation).decode()
+
+
+def _refusal(request: Request, what: str, param: str | None = None) -> BadInput:
+    return BadInput(
+        f"The model {request.name!r} runs on transformers, which cannot honour {what}. "
+        "Leave that out, or serve the model with vLLM.",
+        code="unsupported_field",
+        param=param,
+    )

@@ -1,0 +1,202 @@
+"""The controller's table in memory, with what this gateway knows of each replica."""
+
+import math
+from collections.abc import Container
+from typing import Final
+
+from msgspec import Raw
+
+from stoker.gateway.bodies import encode
+from stoker.gateway.routes import Route
+from stoker.gateway.upstream import Pool
+from stoker.policy.affinity import Affinity
+from stoker.policy.retries import RetryBudget
+from stoker.policy.routing import Router
+from stoker.spec.errors import NotFound
+from stoker.spec.names import did_you_mean
+from stoker.spec.table import ModelEntry, Outcomes, ReleaseEntry, ReplicaEntry, Table
+
+_LATENCIES: Final = 600
+
+
+class Replica:
+    def __init__(self, entry: ReplicaEntry, group: "Group") -> None:
+        self.id = entry.id
+        self.entry = entry
+        self.group = group
+        self.pool = Pool(entry.endpoint)
+        self.in_flight = 0
+        # Attempts sent, and answers or pieces of streams that came back.
+        self.sent = self.answered = 0
+        self.suspect = False
+        # It has left the table, and is kept until its last request ends.
+        self.retired = False
+        # Whether `in_flight` is part of its group's.
+        self.routed = False
+        self.last_route: Route | None = None
+        # The bodies that have been blamed for its present failure.
+        self.blamed: set[int] = set()
+
+    def load(self, change: int) -> None:
+        self.in_flight += change
+        if self.routed:
+            self.group.in_flight += change
+
+
+class Group:
+    """The replicas of one release."""
+
+    def __init__(self, entry: ReleaseEntry, model: "Model") -> None:
+        self.entry = entry
+        self.model = model
+        self.served_name = Raw(encode(entry.served_name))
+        self.healthy: list[Replica] = []
+        self.in_flight = 0
+        self.outcomes: Outcomes | None = None
+        self._routers: dict[str | None, Router[Replica]] = {}
+
+    def choose(
+        self, affinity: Affinity, adapter: str | None, limit: int, avoid: Container[Replica]
+    ) -> Replica | None:
+        if (router := self._routers.get(adapter)) is None:
+            router = self._routers[adapter] = Router()
+            router.update(self._having(adapter))
+        return router.choose(affinity, self.in_flight, limit, avoid)
+
+    def route_to(self, healthy: list[Replica]) -> None:
+        self.healthy = healthy
+        self.in_flight = sum(replica.in_flight for replica in healthy)
+        for adapter, router in list(self._routers.items()):
+            if adapter is None or adapter in self.model.entry.adapters:
+                router.update(self._having(adapter))
+            else:
+                del self._routers[adapter]
+
+    def record(self, *, error: bool, latency: float | None = None) -> None:
+        if outcomes := self.outcomes:
+            outcomes.requests += 1
+            outcomes.errors += error
+            if latency is not None:
+                outcomes.latencies.append(latency)
+                del outcomes.latencies[:-_LATENCIES]
+
+    def _having(self, adapter: str | None) -> list[Replica]:
+        return [r for r in self.healthy if adapter is None or adapter in r.entry.adapters]
+
+
+class Model:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.entry = ModelEntry(name)
+        self.deleted = False
+        self.groups: dict[int, Group] = {}
+        self.replicas: list[Replica] = []
+        self.routes: dict[str, Route] = {}
+        # The groups that may take any request, whichever release its conversation belongs to.
+        self.usual: list[Group] = []
+        # Whether traffic is divided between releases.
+        self.divided = False
+        # The one replica, while there is no choice to make.
+        self.only: Replica | None = None
+        self.budget = RetryBudget()
+        self.running = self.queued = self.requests = 0
+        self.last_interactive = -math.inf
+        # By route, the names that the store has been told of.
+        self.features: dict[str, set[str]] = {}
+        self._trials: set[int] = set()
+
+    @property
+    def healthy(self) -> int:
+        return sum(len(group.healthy) for group in self.groups.values() if self.serves(group))
+
+    def serves(self, group: Group) -> bool:
+        return group.entry.share > 0 or group in self.usual
+
+    def update(self, entry: ModelEntry) -> None:
+        self.entry = entry
+        self.routes = {path: Route(path, opaque=True) for path in entry.routes}
+        self.groups = {r.id: self.groups.get(r.id) or Group(r, self) for r in entry.releases}
+        trials = {release.id for release in entry.releases if release.on_trial}
+        for release in entry.releases:
+            group = self.groups[release.id]
+            group.entry = release
+            if trials != self._trials or group.outcomes is None:
+                group.outcomes = Outcomes() if trials else None
+        self._trials = trials
+
+    def reroute(self) -> None:
+        """Follow a change in the table, or in a replica's health."""
+        for replica in self.replicas:
+            replica.routed = not (replica.suspect or replica.entry.checking)
+        for group in self.groups.values():
+            group.route_to([r for r in self.replicas if r.group is group and r.routed])
+        shared = [group for group in self.groups.values() if group.entry.share > 0]
+        proven = [group for group in shared if not group.entry.on_trial]
+        if shared and not proven:
+            # A trial that has all the traffic still falls back on the release before it.
+            proven = [group for group in self.groups.values() if not group.entry.on_trial]
+        self.usual = [g for g in proven if g.healthy] or [g for g in shared if g.healthy]
+        self.divided = len(shared) > 1 or any(group.entry.on_trial for group in shared)
+        healthy = [replica for group in self.usual for replica in group.healthy]
+        self.only = healthy[0] if len(healthy) == 1 and not self.divided else None
+
+
+class Fleet:
+    def __init__(self) -> None:
+        self.version = 0
+        self.models: dict[str, Model] = {}
+        self.replicas: dict[str, Replica] = {}
+        # Every name that a client may call: its model, and the adapter that it stands for.
+        self.names: dict[str, tuple[Model, str | None]] = {}
+        self.any_public = False
+
+    def find(self, name: str) -> tuple[Model, str | None]:
+        if found := self.names.get(name):
+            return found
+        name = name[:200]
+        raise NotFound(
+            f"The model {name!r} does not exist.{did_you_mean(name, self.names)}",
+            code="model_not_found",
+            param="model",
+        )
+
+    def load(self, table: Table) -> None:
+        gone, self.models = self.models, {}
+        for entry in table.models:
+            model = gone.pop(entry.name) if entry.name in gone else Model(entry.name)
+            self.models[entry.name] = model
+            if model.entry != entry:
+                self._update(model, entry)
+        for model in gone.values():
+            model.deleted = True
+            self._update(model, ModelEntry(model.name))
+        self.names = {}
+        for model in self.models.values():
+            self.names |= dict.fromkeys((model.name, *model.entry.aliases), (model, None))
+            self.names |= {adapter: (model, adapter) for adapter in model.entry.adapters}
+        self.any_public = any(entry.public for entry in table.models)
+        self.version = table.version
+
+    def forget(self, replica: Replica) -> None:
+        if self.replicas.get(replica.id) is replica:
+            del self.replicas[replica.id]
+        replica.pool.close()
+
+    def _update(self, model: Model, entry: ModelEntry) -> None:
+        model.update(entry)
+        before, model.replicas = model.replicas, []
+        for replica in before:
+            replica.retired, replica.routed = True, False
+        for listed in entry.replicas:
+            group = model.groups[listed.release]
+            replica = self.replicas.get(listed.id) or Replica(listed, group)
+            if replica.entry.endpoint != listed.endpoint:
+                replica.pool.retire()
+                replica.pool = Pool(listed.endpoint)
+            replica.entry, replica.group, replica.retired = listed, group, False
+            self.replicas[listed.id] = replica
+            model.replicas.append(replica)
+        for replica in before:
+            if replica.retired and not replica.in_flight:
+                self.forget(replica)
+        model.reroute()

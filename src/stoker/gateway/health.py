@@ -1,0 +1,169 @@
+"""Judges replicas by their progress, since an engine's /health stays 200 when it is frozen."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Final
+
+from stoker.engines.calls import progress_mark
+from stoker.gateway.bodies import encode
+from stoker.gateway.fleet import Fleet, Model, Replica
+from stoker.gateway.upstream import Lost
+from stoker.spec.errors import StokerError
+
+log = logging.getLogger(__name__)
+
+# A failed request waits at most this long to learn whether its engine lives.
+_VERDICT_WITHIN: Final = 1.0
+_PROBE_EVERY: Final = 1.0
+
+
+@dataclass(slots=True)
+class _Exam:
+    task: asyncio.Task[None]
+    # Set once the replica has passed or failed for the first time.
+    judged: asyncio.Event
+
+
+@dataclass(slots=True)
+class _Findings:
+    refused: bool
+    works: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Health:
+    """After `stall_timeout` / 2 with work and no progress a replica is examined. At 3/4 it gets no
+    new requests, and at the full time those that it holds are moved.
+    """
+
+    def __init__(self, fleet: Fleet, stall_timeout: float, changed: Callable[[Model], None]):
+        self._fleet = fleet
+        self._patience = stall_timeout
+        self._changed = changed
+        self._exams: dict[Replica, _Exam] = {}
+        # For each busy replica, its count of answers and since when that has stood.
+        self._marks: dict[Replica, tuple[int, float]] = {}
+
+    def review(self) -> None:
+        now, before, self._marks = time.monotonic(), self._marks, {}
+        for replica in self._fleet.replicas.values():
+            if replica.in_flight:
+                answered, since = before.get(replica, (-1, now))
+                if answered != replica.answered:
+                    since = now
+                self._marks[replica] = replica.answered, since
+                if now - since >= self._patience / 2:
+                    self._examine(replica, silent_since=since)
+
+    def condemn(self, replica: Replica, cause: str) -> None:
+        self._suspect(replica, cause)
+        self._examine(replica)
+
+    async def lives(self, replica: Replica, *, by_work: bool) -> bool:
+        """Whether a replica that has failed a request would take the next."""
+        if not replica.suspect:
+            exam = self._examine(replica, by_work=by_work)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(exam.judged.wait(), _VERDICT_WITHIN)
+        return not replica.suspect
+
+    async def close(self) -> None:
+        tasks = [exam.task for exam in self._exams.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _examine(
+        self, replica: Replica, *, by_work: bool = True, silent_since: float | None = None
+    ) -> _Exam:
+        if replica not in self._exams:
+            task = asyncio.create_task(self._conduct(replica, by_work, silent_since))
+            self._exams[replica] = _Exam(task, asyncio.Event())
+        return self._exams[replica]
+
+    async def _conduct(self, replica: Replica, by_work: bool, silent_since: float | None) -> None:
+        """Runs until the replica shows that it works, or is gone."""
+        since, answered = silent_since or time.monotonic(), replica.answered
+        pause = min(_PROBE_EVERY, self._patience / 8)
+        findings = _Findings(refused=replica.suspect)
+        # Old probes stay open, as a slow engine needs time. New ones find a network's return.
+        probes: set[asyncio.Task[None]] = set()
+        # Counters show a long answer's progress, where a probe would only queue behind it.
+        test = (
+            _watch_counters(replica, findings, pause / 2)
+            if silent_since
+            else self._probe(replica, findings, by_work)
+        )
+        try:
+            while True:
+                probes.add(probe := asyncio.create_task(test))
+                probe.add_done_callback(probes.discard)
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(findings.works.wait(), pause)
+                # An engine that is shutting down finishes its streams, and takes nothing new.
+                moving = replica.answered != answered and not findings.refused
+                if findings.works.is_set() or moving:
+                    self._clear(replica)
+                    return
+                if replica.pool.closed:
+                    return
+                self._escalate(replica, time.monotonic() - since)
+                test = self._probe(replica, findings, by_work=True)
+        finally:
+            for probe in probes:
+                probe.cancel()
+            self._exams.pop(replica).judged.set()
+
+    def _escalate(self, replica: Replica, silence: float) -> None:
+        if silence >= self._patience * 3 / 4:
+            self._suspect(replica, f"has made no progress for {silence:.0f} s")
+        # With nowhere else to go, a request loses nothing by waiting for this one.
+        if silence >= self._patience and replica.group.model.usual:
+            replica.pool.abandon()
+
+    async def _probe(self, replica: Replica, findings: _Findings, by_work: bool) -> None:
+        route, group, pool = replica.last_route, replica.group, replica.pool
+        # `transformers serve` runs one request at a time, so work would wait behind a long answer.
+        if by_work and route and route.probe and group.entry.kind != "transformers":
+            message = pool.message(route.target, encode({"model": group.served_name} | route.probe))
+        else:
+            message = pool.message(b"/health", b"", b"GET")
+        try:
+            async with asyncio.timeout(self._patience):
+                reply = await pool.send(message, fresh=True)
+            if reply.status >= 500 and reply.status != 501:
+                raise Lost(f"answers {reply.status}")
+        except (TimeoutError, StokerError):
+            pass
+        except Lost as loss:
+            findings.refused = True
+            self._suspect(replica, str(loss))
+        else:
+            findings.works.set()
+
+    def _suspect(self, replica: Replica, cause: str) -> None:
+        if not replica.suspect:
+            replica.suspect = True
+            log.warning("Replica %s %s. It gets no requests until it works.", replica.id, cause)
+            self._changed(replica.group.model)
+        if exam := self._exams.get(replica):
+            exam.judged.set()
+
+    def _clear(self, replica: Replica) -> None:
+        self._marks.pop(replica, None)
+        if replica.suspect:
+            replica.suspect = False
+            replica.blamed.clear()
+            log.info("Replica %s works again.", replica.id)
+            self._changed(replica.group.model)
+
+
+async def _watch_counters(replica: Replica, findings: _Findings, pause: float) -> None:
+    first = await progress_mark(replica.entry.endpoint)
+    while first is not None and not findings.refused:
+        await asyncio.sleep(pause)
+        if await progress_mark(replica.entry.endpoint) not in (first, None):
+            findings.works.set()

@@ -1,0 +1,72 @@
+"""What requests used, counted in memory until the store takes it."""
+
+import re
+from typing import Any, Final, NamedTuple
+
+from stoker.gateway.bodies import FALSE, NULL
+from stoker.gateway.request import Request
+from stoker.spec.keys import Usage
+
+# A field's name is the client's text too, so only a bounded number of plain ones are kept.
+_NAME: Final = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
+_NAMES_PER_ROUTE: Final = 200
+
+
+class Counts(NamedTuple):
+    prompt: int = 0
+    completion: int = 0
+    cached: int = 0
+
+
+NOTHING: Final = Counts()
+
+
+def counts_of(usage: Any) -> Counts | None:
+    """Read a `usage` object of any route."""
+    try:
+        get = usage.get
+        completion = int(get("completion_tokens") or get("output_tokens") or 0)
+        prompt = get("prompt_tokens") or get("input_tokens") or get("total_tokens", 0) - completion
+        details = get("prompt_tokens_details") or get("input_tokens_details")
+        cached = details.get("cached_tokens") or 0 if details else 0
+        return Counts(max(0, int(prompt)), completion, int(cached))
+    except (AttributeError, TypeError, ValueError):
+        return None
+
+
+class Meter:
+    def __init__(self) -> None:
+        self._usage: dict[tuple[str, str], Usage] = {}
+        self._features: list[tuple[str, str, str]] = []
+
+    def count(self, request: Request, counts: Counts) -> None:
+        key = request.call.key
+        place = key.name if key else "", request.model.name
+        if (usage := self._usage.get(place)) is None:
+            usage = self._usage[place] = Usage(*place)
+        usage.requests += 1
+        usage.prompt_tokens += counts.prompt
+        usage.completion_tokens += counts.completion
+        usage.cached_tokens += counts.cached
+
+        known = request.model.features.get(request.route.path)
+        if known is None or request.adapter or not known.issuperset(request.fields):
+            self._note_features(request)
+
+    def take_usage(self) -> list[Usage]:
+        usage, self._usage = self._usage, {}
+        return list(usage.values())
+
+    def take_features(self) -> list[tuple[str, str, str]]:
+        features, self._features = self._features, []
+        return features
+
+    def _note_features(self, request: Request) -> None:
+        """A route's name is always `model`, so that a route with no fields is recorded too."""
+        model, path, fields = request.model, request.route.path, request.fields
+        known = model.features.setdefault(path, set())
+        used = [name for name in fields.keys() - known if fields[name] not in (NULL, FALSE)]
+        for name in ("model", "adapters" if request.adapter else "model", *used):
+            if name not in known and len(known) < _NAMES_PER_ROUTE and _NAME.fullmatch(name):
+                known.add(name)
+                self._features.append((model.name, path, name))

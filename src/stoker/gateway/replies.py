@@ -1,0 +1,93 @@
+"""Makes an engine's replies say what the client expects, with as little decoding as will do."""
+
+import re
+from typing import Any, Final
+
+import msgspec
+
+from stoker.gateway import fallback
+from stoker.gateway.bodies import decode, encode, split
+from stoker.gateway.calls import JSON, Answer
+from stoker.gateway.fleet import Replica
+from stoker.gateway.metering import NOTHING, Counts, counts_of
+from stoker.gateway.request import Request
+from stoker.gateway.routes import CHAT
+from stoker.gateway.upstream import Lost
+from stoker.spec.renames import MESSAGE_FIELDS
+
+# Quotes inside a JSON string are escaped, so a model's text cannot imitate these patterns.
+_STRING: Final = rb'"[^"\\]*(?:\\.[^"\\]*)*"'
+_TWINS: Final = [
+    (
+        b'"%s' % new.encode(),
+        re.compile(rb'"(?:%s|%s)": ?(%s)' % (old.encode(), new.encode(), _STRING)),
+        b'"%s":' % old.encode(),
+        b'"%s":' % new.encode(),
+    )
+    for old, new in MESSAGE_FIELDS.items()
+]
+_ABORTED: Final = b'"finish_reason":"abort"'
+_QUOTED_ERROR: Final = 2000
+
+
+def success(request: Request, replica: Replica, body: bytes) -> tuple[bytes, Counts]:
+    """A plain reply as the client gets it, and what it used."""
+    try:
+        fields: dict[str, Any] = split(body)
+    except msgspec.ValidationError:
+        return body, NOTHING
+    except (msgspec.DecodeError, RecursionError):
+        # A reply that ends with its connection shows in no other way that it was cut.
+        if body.startswith(b"{") and not body.rstrip().endswith(b"}"):
+            raise Lost("sent only part of its answer") from None
+        return body, NOTHING
+    counts = counts_of(decode(fields["usage"])) if "usage" in fields else None
+    if "model" in fields:
+        fields["model"] = request.name
+        body = encode(fields)
+    if request.route.dialect:
+        if body.find(_ABORTED) >= 0:
+            raise Lost("aborted the request")
+        if replica.group.entry.kind == "transformers":
+            body = fallback.mend_reply(request, body)
+        if request.route is CHAT:
+            body = with_both_names(body)
+    return body, counts or NOTHING
+
+
+def with_both_names(data: bytes) -> bytes:
+    """Clients read `reasoning` or `reasoning_content`, and an engine may write only one."""
+    for mark, pattern, old, new in _TWINS:
+        if data.find(mark) >= 0 and not (old in data and new in data):
+            data = pattern.sub(old + rb"\1," + new + rb"\1", data)
+    return data
+
+
+def refusal(status: int, body: bytes, replica: Replica) -> Answer:
+    """An engine's error in OpenAI's shape. One that has that shape is passed on as it is."""
+    try:
+        document = decode(body)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        document = body[:_QUOTED_ERROR].decode(errors="replace").strip()
+    if not (isinstance(document, dict) and isinstance(document.get("error"), dict)):
+        body = encode({"error": shaped(document, status)})
+    return Answer(status, body, replica.id, JSON)
+
+
+def shaped(error: Any, status: int) -> dict[str, Any]:
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    own = error if isinstance(error, dict) else {}
+    return {
+        "message": message_of(error) or f"The engine answered {status}.",
+        "type": own.get("type") or kind,
+        "param": own.get("param"),
+        "code": own.get("code"),
+    }
+
+
+def message_of(error: Any) -> str:
+    if isinstance(error, dict):
+        for key in ("message", "error", "detail"):
+            if error.get(key):
+                return message_of(error[key])
+    return error if isinstance(error, str) else encode(error).decode()[:_QUOTED_ERROR]

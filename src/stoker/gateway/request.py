@@ -1,0 +1,119 @@
+"""A call, read and matched to its model."""
+
+import secrets
+from typing import Final
+
+import msgspec
+from msgspec import Raw
+
+from stoker.gateway import bodies
+from stoker.gateway.bodies import FALSE, NULL, TRUE, Fields
+from stoker.gateway.calls import Call
+from stoker.gateway.fleet import Fleet, Model, Replica
+from stoker.gateway.routes import ROUTES, Route
+from stoker.spec.errors import BadInput, Forbidden, NotFound, StokerError
+
+# These make an engine connect to a host that the client names.
+_FORBIDDEN: Final = frozenset({"kv_transfer_params", "ec_transfer_params"})
+
+_name: Final = msgspec.json.Decoder(str | None).decode
+_flag: Final = msgspec.json.Decoder(bool | None, strict=False).decode
+
+
+class Request:
+    __slots__ = ("_seed", "adapter", "call", "fields", "model", "name", "replica", "route")
+
+    route: Route
+    model: Model
+    # The name that the client called, which replies repeat.
+    name: str
+    adapter: str | None
+
+    def __init__(self, call: Call, fleet: Fleet, max_depth: int) -> None:
+        """Raises if the call is malformed, or its caller may not use the model."""
+        self.call = call
+        # The replica on which it holds a slot.
+        self.replica: Replica | None = None
+        self._seed = 0
+        route = ROUTES.get(call.route)
+        self.fields = _fields(call, route, max_depth)
+        try:
+            self._match(fleet, route)
+        except StokerError as error:
+            # A stranger does not learn which models exist.
+            raise call.stranger or error from None
+        self._authorize()
+        if not _FORBIDDEN.isdisjoint(self.fields):
+            self._refuse_forbidden()
+        if self.route.dialect and self.fields.get("stream", FALSE) not in (TRUE, FALSE):
+            self.fields["stream"] = _boolean(self.fields, "stream")
+
+    @property
+    def streamed(self) -> bool:
+        if self.route.dialect:
+            return self.fields.get("stream") == TRUE
+        return self.route.opaque
+
+    @property
+    def seed(self) -> int:
+        """Random, and the same for every attempt."""
+        self._seed = self._seed or secrets.randbits(31) + 1
+        return self._seed
+
+    def _match(self, fleet: Fleet, route: Route | None) -> None:
+        call = self.call
+        try:
+            named = _name(self.fields.get("model", NULL))
+        except (msgspec.DecodeError, UnicodeError):
+            if call.model is None:
+                raise BadInput("`model` must be a string.", param="model") from None
+            named = None
+        self.name = call.model or named or _sole_model(fleet)
+        self.model, self.adapter = fleet.find(self.name)
+        if call.model and named in self.model.entry.adapters:
+            self.name = self.adapter = named
+        if (route := route or self.model.routes.get(call.route)) is None:
+            raise NotFound(f"The model {self.name!r} has no route {call.route}.")
+        self.route = route
+
+    def _authorize(self) -> None:
+        call, entry = self.call, self.model.entry
+        if entry.public:
+            return
+        if call.stranger:
+            raise call.stranger
+        if call.key and not call.key.allows(self.name, entry.name):
+            raise Forbidden(
+                f"The key {call.key.name!r} may not use the model {self.name!r}.",
+                code="model_not_allowed",
+                param="model",
+            )
+
+    def _refuse_forbidden(self) -> None:
+        for name in _FORBIDDEN:
+            if self.fields.get(name, NULL) != NULL:
+                raise BadInput(
+                    f"`{name}` is refused, because it makes an engine connect to other hosts.",
+                    param=name,
+                )
+
+
+def _fields(call: Call, route: Route | None, max_depth: int) -> Fields:
+    if route is None:
+        is_json = b"json" in call.content_type.lower()
+        if not is_json or call.body.lstrip()[:1] in (b"", b"[", b'"'):
+            return {}
+    return bodies.parse(call.body, max_depth)
+
+
+def _sole_model(fleet: Fleet) -> str:
+    if len(fleet.models) != 1:
+        raise BadInput("The request names no `model`. GET /v1/models lists them.", param="model")
+    return next(iter(fleet.models))
+
+
+def _boolean(fields: Fields, name: str) -> Raw:
+    try:
+        return TRUE if _flag(fields[name]) else FALSE
+    except (msgspec.DecodeError, UnicodeError):
+        raise BadInput(f"`{name}` must be true or false.", param=name) from None

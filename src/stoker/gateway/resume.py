@@ -1,0 +1,82 @@
+"""Chooses how a cut stream goes on: from its token ids, or by a replay that is checked."""
+
+from stoker.gateway import translate
+from stoker.gateway.bodies import decode, encode, value
+from stoker.gateway.continuation import (
+    Continuation,
+    Tokens,
+    can_continue_on,
+    is_plain_text,
+    text_of,
+)
+from stoker.gateway.dialects import Dialect, Filter
+from stoker.gateway.exchange import Exchange
+from stoker.gateway.fleet import Group
+from stoker.gateway.replay import Diverged, Event
+from stoker.gateway.routes import COMPLETIONS, DETOKENIZE, Route
+from stoker.gateway.upstream import Lost
+
+
+class Resumer:
+    """Made at a stream's first cut, from the events sent until then."""
+
+    def __init__(self, exchange: Exchange, dialect: Dialect, sent: list[Event]) -> None:
+        self._exchange = exchange
+        self._dialect = dialect
+        # The ids of the attempt that last gave the client something, and of the present one.
+        self.tokens = self._attempt = Tokens()
+        for event in sent:
+            self.tokens.absorb(event)
+        request = exchange.request
+        self._may_continue = is_plain_text(request)
+        # Only a replay has the state of a seed or a penalty, so with those it is tried first.
+        greedy = value(request.fields, "temperature") == 0
+        seeded = value(request.fields, "seed") is not None
+        penalised = any(value(request.fields, f"{n}_penalty") for n in ("presence", "frequency"))
+        self._replay_first = penalised if greedy else seeded
+        self._may_replay = True
+        self._replaying = False
+
+    def progressed(self) -> None:
+        """The present attempt has given the client something new."""
+        self.tokens = self._attempt
+
+    def diverged(self) -> bool:
+        """Give up the present way. Returns whether one is left."""
+        if self._replaying:
+            self._may_replay = False
+        else:
+            self._may_continue = False
+        return self._may_replay or self._may_continue
+
+    async def plan(self, sent: list[Event], group: Group) -> tuple[bytes, Route, list[Filter]]:
+        """The next attempt's body, route and filters."""
+        request, capabilities = self._exchange.request, group.entry.capabilities
+        fields = translate.fields_for(request, group)
+        has_text = any(text_of(choice) for event in sent for choice in event.get("choices") or ())
+        can_continue = self._may_continue and can_continue_on(capabilities)
+        can_continue = can_continue and has_text and bool(self.tokens.prompt)
+        self._replaying = self._may_replay and (self._replay_first or not can_continue)
+        if self._replaying:
+            self._attempt = Tokens()
+            return encode(fields), request.route, [self._absorb, self._dialect.replay(sent)]
+        if not can_continue:
+            raise Diverged
+
+        async def detokenize(ids: list[int]) -> str:
+            body = encode({"model": fields["model"], "tokens": ids})
+            reply = await self._exchange.send(body, DETOKENIZE)
+            if reply.status >= 500:
+                raise Lost(f"answered {reply.status}")
+            if reply.status != 200:
+                raise Diverged
+            return str(decode(b"".join(reply.parts))["prompt"])
+
+        continuation = Continuation(request, sent, self.tokens)
+        await continuation.align(detokenize)
+        self._attempt = continuation.tokens
+        return encode(continuation.fields(fields, capabilities)), COMPLETIONS, [continuation]
+
+    def _absorb(self, event: Event) -> list[Event | None]:
+        self._attempt.absorb(event)
+        return [event]

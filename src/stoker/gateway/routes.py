@@ -1,0 +1,66 @@
+"""The routes that may reach an engine, and all that the gateway knows about each."""
+
+from dataclasses import dataclass, field
+from typing import Any, Final
+from urllib.parse import quote
+
+from stoker.gateway.dialects import CHOICES, ITEMS, Dialect
+
+
+@dataclass(slots=True, eq=False)
+class Route:
+    path: str
+    # The field whose prefix an engine may have cached.
+    prompt: str = ""
+    # How its streams are read. None if it does not stream.
+    dialect: Dialect | None = None
+    # The least request that shows whether the engine still does this work.
+    probe: dict[str, Any] | None = None
+    # Whether it runs the model. An engine whose model has frozen still answers the others.
+    works: bool = True
+    # Other names that clients use for its fields.
+    synonyms: dict[str, str] = field(default_factory=dict)
+    # A model's own route: neither its requests nor its replies have a known shape.
+    opaque: bool = False
+    target: bytes = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.target = quote(self.path, safe="/:@").encode()
+
+
+CHAT: Final = Route(
+    "/v1/chat/completions",
+    "messages",
+    CHOICES,
+    probe={"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1},
+)
+COMPLETIONS: Final = Route(
+    "/v1/completions", "prompt", CHOICES, probe={"prompt": "Hi", "max_tokens": 1}
+)
+RESPONSES: Final = Route(
+    "/v1/responses",
+    "input",
+    ITEMS,
+    probe={"input": "Hi", "max_output_tokens": 16, "store": False},
+    synonyms={"max_tokens": "max_output_tokens"},
+)
+DETOKENIZE: Final = Route("/detokenize", works=False)
+
+_RERANK: Final = {"query": "Hi", "documents": ["Hi"]}
+
+ROUTES: Final = {
+    route.path: route
+    for route in (
+        CHAT,
+        COMPLETIONS,
+        RESPONSES,
+        Route("/v1/embeddings", "input", probe={"input": "Hi"}),
+        Route("/rerank", "query", probe=_RERANK),
+        Route("/v1/rerank", "query", probe=_RERANK),
+        Route("/v2/rerank", "query", probe=_RERANK),
+        Route("/tokenize", works=False),
+        DETOKENIZE,
+    )
+}
+ROUTES["/v1/tokenize"] = ROUTES["/tokenize"]
+ROUTES["/v1/detokenize"] = DETOKENIZE

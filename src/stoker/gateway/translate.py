@@ -1,0 +1,141 @@
+"""Puts a request into the words of the release that will serve it."""
+
+from typing import Any, Final
+
+from msgspec import Raw
+
+from stoker.gateway import fallback
+from stoker.gateway.bodies import NULL, Fields, encode, value
+from stoker.gateway.fleet import Group
+from stoker.gateway.request import Request
+from stoker.gateway.routes import CHAT, RESPONSES
+from stoker.spec.errors import BadInput
+from stoker.spec.renames import MESSAGE_FIELDS, REQUEST_FIELDS, RETIRED_FIELDS
+from stoker.spec.table import ReleaseEntry
+
+# Lower goes first, and a request that gives none has 0.
+_BATCH_PRIORITY: Final = 100
+_WITH_USAGE: Final = Raw(b'{"include_usage":true}')
+_OLD_NAMES: Final = {place: name for name, place in REQUEST_FIELDS.items()}
+_HOLDERS: Final = frozenset(holder for holder, _ in _OLD_NAMES)
+_RENAMED: Final = frozenset(REQUEST_FIELDS) | _HOLDERS | RETIRED_FIELDS
+_MESSAGE_MARKS: Final = tuple(b'"' + new.encode() for new in MESSAGE_FIELDS.values())
+
+
+def fields_for(request: Request, group: Group) -> dict[str, Any]:
+    """Fields that need no change are left as the bytes that the client sent."""
+    route, release = request.route, group.entry
+    fields: dict[str, Any] = request.fields.copy()
+    fields["model"] = request.adapter or group.served_name
+    for other, name in route.synonyms.items():
+        if (given := fields.pop(other, NULL)) != NULL and fields.get(name, NULL) == NULL:
+            fields[name] = given
+    if release.kind == "transformers":
+        return fallback.fields_for(request, fields)
+    known = release.capabilities.fields.get(route.path)
+    if route.dialect and not _RENAMED.isdisjoint(fields):
+        _rename(fields, request, release, known)
+    if route is CHAT and (known or release.kind == "vllm"):
+        _both_names_in_messages(fields, request)
+    if request.call.batch and release.priority_scheduling and (not known or "priority" in known):
+        fields["priority"] = _BATCH_PRIORITY
+    if route.dialect and request.streamed:
+        _prepare_for_a_cut(fields, request, known or frozenset())
+    return fields
+
+
+def body_for(request: Request, group: Group) -> bytes:
+    if not request.route.opaque:
+        return encode(fields_for(request, group))
+    if "model" not in request.fields or group.entry.kind == "command":
+        return request.call.body
+    return encode(request.fields | {"model": request.adapter or group.served_name})
+
+
+def wants_usage(fields: Fields) -> bool:
+    return bool(_object(fields, "stream_options").get("include_usage"))
+
+
+def _prepare_for_a_cut(fields: dict[str, Any], request: Request, known: frozenset[str]) -> None:
+    if request.route is RESPONSES:
+        # This route gives no token ids to continue from, and a replay needs a seed to repeat.
+        if "seed" in known and fields.get("seed", NULL) == NULL:
+            fields["seed"] = request.seed
+    elif request.route.dialect and request.route.dialect.closing:
+        options = _object(request.fields, "stream_options")
+        fields["stream_options"] = options | {"include_usage": True} if options else _WITH_USAGE
+        if "return_token_ids" in known:
+            fields["return_token_ids"] = True
+
+
+def _rename(
+    fields: dict[str, Any], request: Request, release: ReleaseEntry, known: frozenset[str] | None
+) -> None:
+    """An engine ignores a field that it does not know, so each constraint gets the name it does."""
+    for holder in _HOLDERS:
+        old = {
+            key: found
+            for (inside, key), name in _OLD_NAMES.items()
+            if inside == holder and (found := value(request.fields, name)) is not None
+        }
+        new = {k: v for k, v in _object(request.fields, holder).items() if v is not None}
+        for key in old:
+            if new.get(key, old[key]) != old[key]:
+                name = _OLD_NAMES[holder, key]
+                raise BadInput(f"`{name}` and `{holder}.{key}` differ. Send one.", param=name)
+        if known and holder in known:
+            if old:
+                fields[holder] = old | new
+            for key in old:
+                del fields[_OLD_NAMES[holder, key]]
+        elif known or (release.kind == "vllm" and request.route is not RESPONSES):
+            # Where vLLM would not say what it takes, it gets both names, and knows one of them.
+            fields[holder] = old | new or None
+            for key, constraint in (old | new).items():
+                name = _OLD_NAMES.get((holder, key), "")
+                if known and name not in known:
+                    raise _unhonoured(name if key in old else f"{holder}.{key}", request)
+                if name:
+                    fields[name] = constraint
+            if known:
+                del fields[holder]
+        elif old:
+            name = _OLD_NAMES[holder, next(iter(old))]
+            raise BadInput(
+                f"The engine of {request.name!r} does not say whether it honours `{name}`, so it "
+                f"is refused. Use `response_format`, or `{holder}` if the engine takes that.",
+                code="unsupported_field",
+                param=name,
+            )
+    for name in RETIRED_FIELDS - known if known else ():
+        fields.pop(name, None)
+
+
+def _unhonoured(name: str, request: Request) -> BadInput:
+    return BadInput(
+        f"The engine of {request.name!r} cannot honour `{name}` on {request.route.path}.",
+        code="unsupported_field",
+        param=name,
+    )
+
+
+def _both_names_in_messages(fields: dict[str, Any], request: Request) -> None:
+    """An engine does not list the fields of a message, and each version reads only one name."""
+    for mark in _MESSAGE_MARKS:
+        if request.call.body.find(mark) >= 0:
+            break
+    else:
+        return
+    messages = value(request.fields, "messages")
+    for message in messages if isinstance(messages, list) else ():
+        for old, new in MESSAGE_FIELDS.items() if isinstance(message, dict) else ():
+            if (text := message.get(new) or message.get(old)) is not None:
+                message[old] = message[new] = text
+                fields["messages"] = messages
+
+
+def _object(fields: Fields, name: str) -> dict[str, Any]:
+    found = value(fields, name) if name in fields else None
+    if found is not None and not isinstance(found, dict):
+        raise BadInput(f"`{name}` must be an object.", param=name)
+    return found or {}

@@ -1,0 +1,328 @@
+"""A keep-alive HTTP/1.1 client for one engine, over TCP, TLS or a Unix socket.
+
+It is written by hand because general clients cost two to five times the rest of a request.
+"""
+
+import asyncio
+import errno
+import os
+import socket
+import ssl
+from collections.abc import Callable
+from functools import cache
+from typing import Final, cast
+from urllib.parse import urlsplit
+
+import httptools
+
+from stoker.gateway.calls import JSON
+from stoker.spec.errors import Unavailable
+from stoker.spec.table import Endpoint
+
+_CONNECT_TIMEOUT: Final = 10
+# Past this many unread bytes, the engine is made to wait for the client.
+_HIGH_WATER: Final = 1 << 16
+_SPARE_CONNECTIONS: Final = 32
+# A reused connection that closes this soon, without a word, was closing already.
+_STALE_WITHIN: Final = 1.0
+# Without these, a connection to a host that has vanished waits for many minutes.
+_TCP_OPTIONS: Final = (
+    (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 15),
+    (socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 5),
+    (socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 45_000),
+)
+
+
+class Lost(Exception):
+    """An attempt that the engine did not finish. The message completes "The engine ..."."""
+
+
+class Unreachable(Lost):
+    """The engine never saw the request."""
+
+
+class Stalled(Lost):
+    """The engine froze, and the request was taken from it."""
+
+
+class Reply:
+    """What has come of one request so far."""
+
+    __slots__ = (
+        "connection",
+        "content_type",
+        "eager",
+        "error",
+        "movable",
+        "parts",
+        "status",
+        "unread",
+        "unwanted",
+        "waiter",
+    )
+
+    def __init__(self, connection: "Connection", eager: bool, movable: bool) -> None:
+        # None once nothing more will come.
+        self.connection: Connection | None = connection
+        # An eager reply wakes its reader for each part, and any other only at its end.
+        self.eager = eager
+        self.movable = movable
+        self.status = 0
+        self.content_type = JSON
+        self.parts: list[bytes] = []
+        self.unread = 0
+        self.unwanted = False
+        self.error: Lost | None = None
+        self.waiter: asyncio.Future[None] | None = None
+
+    async def read(self) -> bytes:
+        """All that has come since the last read, or nothing at a clean end."""
+        parts = self.parts
+        if not parts and self.connection:
+            self.waiter = self.connection.loop.create_future()
+            await self.waiter
+        if not parts and self.error:
+            raise self.error
+        data = b"".join(parts)
+        parts.clear()
+        self.unread = 0
+        if self.connection and self.connection.paused and not self.connection.polled:
+            self.connection.resume()
+        return data
+
+    async def rest(self) -> bytes:
+        if self.connection:
+            self.eager = False
+            self.connection.resume()
+            self.waiter = self.connection.loop.create_future()
+            await self.waiter
+        if self.error:
+            raise self.error
+        return b"".join(self.parts)
+
+    def wake(self) -> None:
+        if (waiter := self.waiter) is not None:
+            self.waiter = None
+            if not waiter.done():
+                waiter.set_result(None)
+
+    def abort(self, error: Lost | None = None) -> None:
+        """Closing the connection is how an engine is told to stop generating."""
+        if self.connection:
+            self.connection.fail(error or Lost("was no longer wanted"))
+
+    def let_end(self) -> None:
+        """All that matters has been read. Leave the connection to finish, and be used again."""
+        if self.connection:
+            self.unwanted = True
+            self.connection.resume()
+
+
+class Connection(asyncio.Protocol):
+    transport: asyncio.Transport
+
+    def __init__(self, pool: "Pool") -> None:
+        self.pool = pool
+        self.loop = pool.loop
+        self.reply: Reply | None = None
+        self.paused = False
+        # While polled, the socket is read on a timer and not when it is ready.
+        self.polled = False
+        self._framed = False
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+
+    def pause(self) -> None:
+        if not self.paused:
+            self.paused = True
+            self.transport.pause_reading()
+
+    def resume(self) -> None:
+        self.polled = False
+        if self.paused:
+            self.paused = False
+            self.transport.resume_reading()
+
+    def fail(self, error: Lost) -> None:
+        self.transport.abort()
+        self.polled = False
+        if self.reply:
+            self.reply.error = error
+            self._end(self.reply)
+        elif self in self.pool.idle:
+            self.pool.idle.remove(self)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        if self.reply and self.reply.status and not self._framed and error is None:
+            self._end(self.reply)
+        self.fail(Lost("closed the connection"))
+        self._parser = None
+
+    def data_received(self, data: bytes) -> None:
+        if self.reply is None or self._parser is None:
+            self.fail(Lost("spoke out of turn"))
+            return
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self.fail(Lost("did not answer in HTTP"))
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        name = name.lower()
+        if name == b"content-type":
+            assert self.reply
+            self.reply.content_type = value
+        elif name == b"content-length" or name == b"transfer-encoding":
+            self._framed = True
+
+    def on_headers_complete(self) -> None:
+        assert self.reply and self._parser
+        if (status := self._parser.get_status_code()) >= 200:
+            self.reply.status = status
+
+    def on_body(self, body: bytes) -> None:
+        reply = self.reply
+        assert reply
+        reply.parts.append(body)
+        if reply.eager:
+            if reply.waiter is not None:
+                reply.wake()
+                return
+            reply.unread += len(body)
+            if reply.unread > _HIGH_WATER:
+                self.polled = False
+                self.pause()
+
+    def on_message_complete(self) -> None:
+        assert self.reply and self._parser
+        if not self.reply.status:
+            return
+        self._end(self.reply)
+        self._framed = False
+        if self._parser.should_keep_alive() and not self.pool.closed:
+            self.resume()
+            self.pool.idle.append(self)
+        else:
+            self.transport.close()
+
+    def _end(self, reply: Reply) -> None:
+        self.reply = reply.connection = None
+        self.pool.open.discard(reply)
+        reply.wake()
+
+
+class Pool:
+    """Has no limit of its own: admission decides how many requests an engine gets."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.idle: list[Connection] = []
+        self.open: set[Reply] = set()
+        self.closed = False
+        address = endpoint.address
+        self._socket = address.removeprefix("unix:") if address.startswith("unix:") else None
+        self._url = urlsplit("http://localhost" if self._socket else address)
+        self.tls = self._url.scheme == "https"
+        self._base = self._url.path.rstrip("/").encode()
+        self._head = b" HTTP/1.1\r\nhost: %s\r\n" % self._url.netloc.rpartition("@")[2].encode()
+        if token := endpoint.token or os.environ.get(endpoint.token_env or "", "").strip():
+            self._head += b"authorization: Bearer %s\r\n" % token.encode()
+
+    def message(
+        self,
+        path: bytes,
+        body: bytes,
+        method: bytes = b"POST",
+        content_type: bytes = JSON,
+        traceparent: bytes | None = None,
+    ) -> bytes:
+        trace = b"traceparent: %s\r\n" % traceparent if traceparent else b""
+        return b"%s %s%s%s%scontent-type: %s\r\ncontent-length: %d\r\n\r\n%s" % (
+            (method, self._base, path, self._head, trace, content_type, len(body), body)
+        )
+
+    async def send(
+        self, message: bytes, *, eager: bool = False, movable: bool = False, fresh: bool = False
+    ) -> Reply:
+        """Returns at the reply's end or, if `eager`, at the first part of its body."""
+        reused = bool(self.idle) and not fresh
+        connection = self.idle.pop() if reused else await self._connect()
+        reply = connection.reply = Reply(connection, eager, movable)
+        self.open.add(reply)
+        reply.waiter = waiter = self.loop.create_future()
+        sent = self.loop.time()
+        if connection.transport.is_closing():
+            connection.fail(Lost("closed the connection"))
+        else:
+            connection.transport.write(message)
+        try:
+            await waiter
+        except asyncio.CancelledError:
+            reply.abort()
+            raise
+        if reply.error is None or (eager and reply.parts):
+            return reply
+        stale = reused and not reply.status and self.loop.time() - sent < _STALE_WITHIN
+        if not stale or isinstance(reply.error, Stalled):
+            raise reply.error
+        try:
+            return await self.send(message, eager=eager, movable=movable, fresh=True)
+        except Unreachable:
+            raise reply.error from None
+
+    def abandon(self) -> None:
+        for reply in [reply for reply in self.open if reply.movable]:
+            reply.abort(Stalled("stopped making progress"))
+
+    def trim(self) -> None:
+        """Give back, a little at each call, the connections that a past peak left."""
+        for connection in self.idle[: max(0, len(self.idle) - _SPARE_CONNECTIONS) // 4]:
+            connection.fail(Lost("was idle"))
+        for reply in [reply for reply in self.open if reply.unwanted]:
+            reply.abort()
+
+    def retire(self) -> None:
+        """Keep no connection from now on. Open replies may finish."""
+        self.closed = True
+        while self.idle:
+            self.idle.pop().transport.abort()
+
+    def close(self) -> None:
+        self.retire()
+        for reply in list(self.open):
+            reply.abort()
+
+    async def _connect(self) -> Connection:
+        connection = Connection(self)
+        try:
+            async with asyncio.timeout(_CONNECT_TIMEOUT):
+                await self._open(lambda: connection)
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                message = "The gateway has run out of file descriptors. Raise `ulimit -n`."
+                raise Unavailable(message, retry_after=1) from None
+            cause = error.strerror or "timed out"
+            if error.errno and error.errno > 0 and not isinstance(error, ssl.SSLError):
+                cause = os.strerror(error.errno)
+            raise Unreachable(f"cannot be reached ({cause})") from None
+        return connection
+
+    async def _open(self, protocol: Callable[[], Connection]) -> None:
+        if self._socket:
+            await self.loop.create_unix_connection(protocol, self._socket)
+            return
+        port = self._url.port or (443 if self.tls else 80)
+        transport, _ = await self.loop.create_connection(
+            protocol, self._url.hostname or "", port, ssl=_trust() if self.tls else None
+        )
+        if not transport.is_closing():
+            for option in _TCP_OPTIONS:
+                transport.get_extra_info("socket").setsockopt(*option)
+
+
+@cache
+def _trust() -> ssl.SSLContext:
+    return ssl.create_default_context()
