@@ -8,6 +8,7 @@ from xxhash import xxh3_64_intdigest as digest
 from stoker.spec.table import ReleaseEntry
 
 _REPLY: Final = b'"assistant"'
+_WINDOW: Final = 4096
 
 
 class Affinity:
@@ -36,15 +37,25 @@ class Affinity:
 
 def _opening(prompt: bytes) -> int:
     # Quotes inside a JSON string are escaped, so text cannot imitate these markers.
-    user = prompt.find(b'"user"') if prompt.startswith(b"[") else -1
+    find = bytes.find if len(prompt) < 2 * _WINDOW else _leap
+    user = find(prompt, b'"user"', 0) if prompt.startswith(b"[") else -1
     if user < 0:
         return len(prompt)
-    reply = prompt.find(_REPLY, user)
+    reply = find(prompt, _REPLY, user)
     if reply < 0:
         return prompt.rfind(b"}") + 1
     # The reply's content may come before its role, and hold braces.
     start = prompt.rfind(b'{"', user, reply)
     return prompt.rfind(b"}", 0, start if start > 0 else reply) + 1
+
+
+def _leap(prompt: bytes, marker: bytes, start: int) -> int:
+    """Like `find`, but passes text without quotes at the far higher speed of a one-byte search."""
+    while (start := prompt.find(b'"', start)) >= 0:
+        if (found := prompt.find(marker, start, start + _WINDOW + len(marker))) >= 0:
+            return found
+        start += _WINDOW
+    return -1
 
 
 def choose_release(releases: Iterable[ReleaseEntry], conversation: int) -> ReleaseEntry | None:

@@ -10,6 +10,8 @@ from stoker.policy.recent import Recent
 
 # Prefixes are compared at these lengths: 256, 384, 512, 768 and so on, in bytes.
 _LENGTHS: Final = tuple((256 + 128 * (step % 2)) << (step // 2) for step in range(64))
+# From this one on, each hash continues the one before, so a long prompt is read once.
+_CHAINED: Final = _LENGTHS.index(4096)
 # Counts fade over this many conversations per replica.
 _MEMORY: Final = 128
 # Homes multiply in large steps, since each step is a chance for two gateways to disagree.
@@ -26,13 +28,15 @@ class Popularity:
 
     def __init__(self) -> None:
         self._clock = 0
+        self._total = 0.0
         # By prefix: its faded count, when that was taken, and its number of homes.
         self._prefixes = Recent[tuple[float, int, int]](0)
         self.resize(2)
 
     def resize(self, replicas: int) -> None:
         self._prefixes.size = 2048 + 64 * replicas
-        self._window = _MEMORY * replicas
+        self._fade = 1 - 1 / (_MEMORY * replicas)
+        self._everywhere = 2 * replicas
         # The larger the fleet, the further its unluckiest replica lies from the mean, so the
         # smaller the part of one replica's load that a single home may carry.
         self._homes = replicas * min(2 * math.log(replicas), 8)
@@ -41,35 +45,39 @@ class Popularity:
         """A number that is the same for conversations that should share a replica.
 
         It names the shortest prefix that is not popular. Past a popular one, it names one of that
-        prefix's homes, so that only those need to cache it.
+        prefix's homes, so that only those need to cache it. Only `new` conversations are counted.
         """
-        opening, prompt = affinity.opening, memoryview(affinity.prompt)
-        self._clock += new
+        if new:
+            self._clock += 1
+            self._total = self._total * self._fade + 1
+        opening, prompt, clock = affinity.opening, affinity.prompt, self._clock
         # A few hundred bytes in common mean little for a long opening.
-        step = 0 if opening < 2048 else 4 if opening < 8192 else 8
-        shared = start = homes = 0
-        rest = affinity.conversation
+        step = 0 if opening < 2048 else 4 if opening < 8192 else _CHAINED
+        start = seed = shared = spread = rest = 0
         while (end := _LENGTHS[step]) < opening:
-            prefix = digest(prompt[start:end], shared)
-            spread = self._count(prefix, new, busy)
-            if spread == 1:
-                rest = prefix
-                break
-            shared, homes, start = prefix, spread, end
+            prefix = digest(prompt[start:end], seed)
+            count, then, homes = self._prefixes.get(prefix) or (0.0, clock, 1)
+            needed = 0.0
+            if new:
+                count = count * self._fade ** (clock - then) + 1
+                needed = self._homes * count / self._total
+                if needed > homes and count > 4 * homes:
+                    if homes > 1 or count >= (_FEWEST if busy else _FEWEST_IDLE):
+                        homes *= _STEP
+                elif homes > 1 and needed * 3 * _STEP < homes:
+                    homes //= _STEP
+                self._prefixes.put(prefix, (count, clock, homes))
+            if homes > 1 and not rest:
+                shared, spread = prefix, homes
+            else:
+                rest = rest or prefix
+                # Past a rising prefix, longer ones are counted too. Each would otherwise begin to
+                # earn its homes only when the one before had them.
+                if needed < 0.3 or count == 1:
+                    break
+            if step >= _CHAINED:
+                start, seed = end, prefix
             step += 1
-        return digest(b"home", shared + rest % homes) if homes else rest
-
-    def _count(self, prefix: int, new: bool, busy: bool) -> int:
-        count, then, homes = self._prefixes.get(prefix) or (0.0, self._clock, 1)
-        if not new:
-            return homes
-        count = count * math.exp((then - self._clock) / self._window) + 1
-        if homes > 1 or count >= (_FEWEST if busy else _FEWEST_IDLE):
-            total = self._window * -math.expm1(-self._clock / self._window)
-            needed = min(self._homes * count / total, count / 4)
-            if needed > homes:
-                homes *= _STEP
-            elif needed * 3 * _STEP < homes:
-                homes //= _STEP
-        self._prefixes.put(prefix, (count, self._clock, homes))
-        return homes
+        rest = rest or affinity.conversation
+        # A prefix that is on every replica anyway balances best if it has no say at all.
+        return shared + rest % spread if 0 < spread < self._everywhere else rest

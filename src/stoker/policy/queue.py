@@ -49,7 +49,7 @@ class FairQueue(Generic[T]):
         """Add a waiter. Also returns those who lost their place to it, and must be refused.
 
         When the queue is full, the newest waiters of whoever holds the most give way, batch work
-        first. If that is the newcomer's own key, it raises `full()` and nothing changes.
+        first. If nobody holds more than the newcomer would, it raises `full()` and nothing changes.
         """
         ticket = Ticket(item, lane, key, size, batch)
         crowded = self.count >= self.max_count or self.size + size > self.max_bytes
@@ -105,30 +105,36 @@ class FairQueue(Generic[T]):
             self._depth[ticket.lane] = depth
 
     def _displaced_by(self, ticket: Ticket[T]) -> list[Ticket[T]]:
+        """Holdings are weighed in whatever has run out: bytes, or else places."""
         excess = self.size + ticket.size - self.max_bytes
+        weight = ticket.size if excess > 0 else 1
+        holdings = []
+        by_key: dict[tuple[Hashable, bool], int] = {}
+        in_lane = 0
+        for (lane, batch), turns in self._turns.items():
+            for key, holding in turns.items():
+                held = holding.size if excess > 0 else len(holding.tickets)
+                by_key[key, batch] = by_key.get((key, batch), 0) + held
+                holdings.append((key, batch, held, holding))
+                if (lane, key, batch) == (ticket.lane, ticket.key, ticket.batch):
+                    in_lane = held
+        own = ticket.key, ticket.batch
+        claim = ticket.batch, by_key.get(own, 0) + weight
 
-        def weight(holding: _Holding[T]) -> int:
-            return holding.size if excess > 0 else len(holding.tickets)
-
-        own = self._turns.get((ticket.lane, ticket.batch), OrderedDict()).get(ticket.key)
-        claim = ticket.batch, (weight(own) if own else 0) + (ticket.size if excess > 0 else 1)
-        rivals = [
-            (rank, holding)
-            for (_, batch), turns in self._turns.items()
-            for holding in turns.values()
-            if (rank := (batch, weight(holding))) > claim
-        ]
-        rivals.sort(key=lambda rival: rival[0], reverse=True)
         displaced, freed = [], 0
-        for (batch, held), holding in rivals:
+        holdings.sort(key=lambda entry: (entry[1], by_key[entry[:2]], entry[2]))
+        for key, batch, held, holding in reversed(holdings):
             for other in reversed(holding.tickets):
-                if (batch, held) <= claim:
+                # One key's models are rivals too: all callers without a key count as one key.
+                mine = (key, batch) == own
+                if held <= in_lane + weight if mine else (batch, by_key[key, batch]) <= claim:
                     break
                 displaced.append(other)
                 freed += other.size
-                held -= other.size if excess > 0 else 1
                 if freed >= excess:
                     return displaced
+                held -= other.size
+                by_key[key, batch] -= other.size
         raise self.full()
 
 

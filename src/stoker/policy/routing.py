@@ -15,14 +15,17 @@ from stoker.policy.seats import EMPTY, SEATS, seat
 
 # In the long run a replica gets at most this multiple of an even share of the requests. It may
 # run ahead of that by _DEBT requests, and save up _CREDIT.
-_SHARE: Final = 1.08
-_DEBT: Final = 100.0
-_CREDIT: Final = 20.0
+_SHARE: Final = 1.06
+_DEBT: Final = 70.0
+_CREDIT: Final = 10.0
+_DEBT_BY_RANK: Final = _DEBT / 2**64
 # Requests that a sticky key may pile on its replica beyond the usual bound.
 _STICKY: Final = 32
 # A request has this many replicas of its own to try, the same on every gateway.
-_CHOICES: Final = 6
+_CHOICES: Final = range(6)
 _SAMPLE: Final = 16
+# A home dominates a replica once it leads all others together by this many recent requests.
+_DOMINANT: Final = 4
 
 
 class Target(Protocol):
@@ -41,6 +44,27 @@ class _Member(Generic[T]):
     target: T
     debt: float = 0.0
     settled: float = 0.0
+    # A running majority vote on the home that most of its recent requests had.
+    leader: int = 0
+    lead: int = 0
+
+    def charge(self, allowance: float, tolerated: float) -> bool:
+        """Count one more request against it, unless it is busy and too deep in debt."""
+        debt = self.debt - (allowance - self.settled)
+        if debt > tolerated and self.target.in_flight:
+            return False
+        # Not min and max: this runs for every request, and they cost more than the rest of it.
+        self.debt = (-_CREDIT if debt < -_CREDIT else _DEBT if debt > _DEBT else debt) + 1
+        self.settled = allowance
+        return True
+
+    def vote(self, home: int) -> None:
+        if home == self.leader:
+            self.lead += self.lead < 2 * _DOMINANT
+        elif self.lead > 1:
+            self.lead -= 1
+        else:
+            self.leader, self.lead = home, 1
 
 
 class Router(Generic[T]):
@@ -83,59 +107,64 @@ class Router(Generic[T]):
         if count <= 1:
             return self._emptiest(limit, avoid)
         mean = in_flight / count
-        slack = self._luck * (math.sqrt(mean) + 1)
-        bound = max(1.25 * mean, mean + slack)
         self._allowance += _SHARE / count
         conversation, length = affinity.conversation, len(affinity.prompt)
-
-        if affinity.sticky:
-            target = self._hashed(conversation, None, min(limit, bound + _STICKY), avoid)
-            return target or self._emptiest(limit, avoid)
-
-        target = None
-        last = self._turns.get(conversation)
-        if last and length > last[1] and affinity.follows(last[1]):
-            # Moving this one would cost its whole history, so others give way first.
-            member = self._by_id.get(last[0])
-            if member and self._takes(member, _DEBT, min(limit, bound + slack), avoid):
-                target = member.target
-        if target is None:
+        home = conversation
+        if not affinity.sticky:
+            last = self._turns.get(conversation)
+            if last and length > last[1] and affinity.follows(last[1]):
+                member = self._by_id.get(last[0])
+                # Moving this one would cost its whole history, so others give way first.
+                if (
+                    member
+                    and member.target.in_flight < min(limit, self._bound(mean, 2))
+                    and member.target not in avoid
+                    and member.charge(self._allowance, _DEBT)
+                ):
+                    self._turns.put(conversation, (last[0], length))
+                    return member.target
             home = self._popularity.home(affinity, last is None, mean >= 1)
-            target = self._hashed(home, conversation, min(limit, bound), avoid)
-            target = target or self._emptiest(limit, avoid)
-        if target is not None:
+        target = self._hashed(affinity, home, mean, limit, avoid) or self._emptiest(limit, avoid)
+        if target is not None and not affinity.sticky:
             self._turns.put(conversation, (target.id, length))
         return target
 
-    def _hashed(self, home: int, rank: int | None, bound: float, avoid: Container[T]) -> T | None:
+    def _hashed(
+        self, affinity: Affinity, home: int, mean: float, limit: int, avoid: Container[T]
+    ) -> T | None:
+        """The first of a home's own replicas that accepts the request."""
         seats = self._seats
         if seats is None:
             seats = self._seats = seat(list(self._by_id))
-        for _ in range(_CHOICES):
-            while (index := seats[home % SEATS]) == EMPTY:
-                home = digest(b"next", home)
-            # A replica in debt turns conversations away in an order that their hashes fix, so all
-            # gateways move the same ones, and move them for more than one turn.
-            tolerated = math.inf if rank is None else _DEBT * (rank >> 32) / 2**32
+        probe, rank = home, affinity.conversation
+        for _ in _CHOICES:
+            while (index := seats[probe % SEATS]) == EMPTY:
+                probe = digest(b"next", probe)
             member = self._members[index]
-            if self._takes(member, tolerated, bound, avoid):
+            load = member.target.in_flight
+            if affinity.sticky:
+                fits, tolerated = load < self._bound(mean) + _STICKY, math.inf
+            else:
+                # Load that one prefix brings is not chance, and gets no slack.
+                hot = member.lead >= _DOMINANT and member.leader == home
+                fits = load <= mean or load < (1.1 * mean + 1 if hot else self._bound(mean))
+                # A replica in debt turns conversations away in an order that their hashes fix, so
+                # all gateways move the same ones, and move them for more than one turn.
+                tolerated = rank * _DEBT_BY_RANK
+            if (
+                fits
+                and load < limit
+                and member.target not in avoid
+                and member.charge(self._allowance, tolerated)
+            ):
+                member.vote(home)
                 return member.target
-            home = digest(b"next", home)
-            rank = rank and digest(b"next", rank)
+            probe, rank = digest(b"next", probe), digest(b"next", rank)
         return None
 
-    def _takes(
-        self, member: _Member[T], tolerated: float, bound: float, avoid: Container[T]
-    ) -> bool:
-        """Whether a replica accepts a request. If so, it is charged for it."""
-        in_flight = member.target.in_flight
-        if in_flight >= bound or member.target in avoid:
-            return False
-        debt = max(-_CREDIT, member.debt - (self._allowance - member.settled))
-        if debt > tolerated and in_flight:
-            return False
-        member.debt, member.settled = min(debt, _DEBT) + 1, self._allowance
-        return True
+    def _bound(self, mean: float, slack: int = 1) -> float:
+        """The load that is more than chance alone would give the busiest replica."""
+        return max(1.25 * mean, mean + slack * self._luck * (math.sqrt(mean) + 1))
 
     def _emptiest(self, limit: int, avoid: Container[T]) -> T | None:
         """The least loaded of the next few replicas. It looks further only if none is free."""

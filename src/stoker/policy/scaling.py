@@ -7,7 +7,10 @@ from typing import Final
 from stoker.spec.model import Replicas
 from stoker.spec.table import ModelLoad
 
-HOLD: Final = 300.0
+# A replica that is no longer needed is kept for this many times as long as it would take to get
+# it back, and a start is taken to last at least a minute.
+_HOLD: Final = 2.5
+_QUICKEST_START: Final = 60.0
 # A start takes long, so batch rows earn a replica only if they would fill it this many times.
 _ROUNDS: Final = 8
 
@@ -27,6 +30,9 @@ class Scaler:
         self._requests: int | None = None
         self._awake = replicas > 0
         self._peaks = deque([(now, replicas)])
+        self._start_seconds = 0.0
+        # While short of replicas: since when, and how many were ready then.
+        self._short: tuple[float, float] | None = None
 
     def wanted(self, load: ModelLoad, bounds: Replicas, ready: int, now: float) -> int:
         """The count to have, starting replicas included. `load` is the sum over all gateways."""
@@ -42,11 +48,24 @@ class Scaler:
         while peaks and peaks[-1][1] <= need:
             peaks.pop()
         peaks.append((now, need))
-        while len(peaks) > 1 and now - peaks[0][0] >= min(HOLD, bounds.idle):
+        hold = min(bounds.idle, _HOLD * max(self._start_seconds, _QUICKEST_START))
+        while len(peaks) > 1 and now - peaks[0][0] >= hold:
             peaks.popleft()
-        return min(bounds.max, max(bounds.min, peaks[0][1], self._awake))
+        wanted = min(bounds.max, max(bounds.min, peaks[0][1], int(self._awake)))
+        self._time_starts(wanted, ready, now)
+        return wanted
 
     def yielded(self) -> None:
         """Replicas were taken for another model. Only new work may ask for them back."""
         self._peaks.clear()
         self._awake = False
+
+    def _time_starts(self, wanted: int, ready: int, now: float) -> None:
+        if self._short is None:
+            self._short = (now, ready) if ready < wanted else None
+        elif ready > self._short[1]:
+            self._start_seconds = now - self._short[0]
+            # Those still to come were asked for at unknown times, so they are not timed.
+            self._short = (now, math.inf) if ready < wanted else None
+        elif ready >= wanted:
+            self._short = None
