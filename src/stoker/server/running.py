@@ -1,6 +1,7 @@
 """The order in which the parts start and stop."""
 
 import asyncio
+import gc
 import importlib
 import socket
 from collections.abc import Callable
@@ -40,6 +41,8 @@ async def run(
 
         if not stop.asked.is_set():
             app = web.build(settings, database, gateway, logs)
+            # What start-up made lives on, and full collections need not walk it between tokens.
+            gc.freeze()
             await web.serve(app, settings, listener, stop, started)
     finally:
         stop.asked.set()
