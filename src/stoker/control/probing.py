@@ -54,35 +54,28 @@ class Prober:
     async def examine(self) -> None:
         """Return at the first sign of progress. Raises EngineError after `stuck_timeout`."""
         length = self.settings.stuck_timeout / _ROUNDS
+        mark = cpu = None
         for _ in range(_ROUNDS):
             began = time.monotonic()
-            before = asyncio.gather(self._mark(length), self._cpu_seconds())
             try:
                 return await self.probe(length)
             except EngineError as error:
                 cause = error.message
-                mark, cpu = await before
-            finally:
-                before.cancel()
             await asyncio.sleep(began + length - time.monotonic())
-            if mark is None:
+            latest = await calls.progress_mark(self.endpoint, timeout=max(1, length / 5))
+            if latest is not None:
+                if mark not in (None, latest):
+                    return None
+                mark = latest
+            # vLLM has counters, and its workers spin while they wait for a rank that is lost.
+            elif self.release.kind != "vllm":
                 if await self._computed(cpu, length):
                     return None
-            elif await self._mark(length) not in (None, mark):
-                return None
+                cpu = await self.runtime.cpu_seconds(self.replica)
         raise EngineError(f"It made no progress for {self.settings.stuck_timeout:g} s. {cause}")
 
     async def probe(self, timeout: float) -> None:
         await calls.probe(self.endpoint, self.release, timeout=timeout)
-
-    async def _mark(self, timeout: float) -> float | None:
-        return await calls.progress_mark(self.endpoint, timeout=timeout)
-
-    async def _cpu_seconds(self) -> float | None:
-        # vLLM has counters, and its workers spin while they wait for a rank that is lost.
-        if self.release.kind == "vllm":
-            return None
-        return await self.runtime.cpu_seconds(self.replica)
 
     async def _computed(self, before: float | None, seconds: float) -> bool:
         after = None if before is None else await self.runtime.cpu_seconds(self.replica)
