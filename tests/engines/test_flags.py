@@ -73,6 +73,19 @@ def test_a_flag_that_would_stop_the_engine_is_refused(flag, value, message):
     assert refusal.value.param == f"args.{flag}"
 
 
+def test_the_help_of_transformers_is_understood_too():
+    options = parse_help(
+        "  --compile / --no-compile        Use torch.compile.  [default: no-compile]\n"
+        "  --reasoning [on|off|auto]       The mode.\n"
+        "  --no-truncate                   Do not.\n"
+    )
+    args = {"compile": False, "reasoning": "on", "no-truncate": True}
+    expected = ["--no-compile", "--reasoning", "on", "--no-truncate"]
+    assert words(check(args, options, "transformers")[0]) == expected
+    with pytest.raises(BadInput, match="It takes on, off, auto"):
+        check({"reasoning": "hard"}, options, "transformers")
+
+
 def test_an_engine_that_still_has_the_old_flag_keeps_it():
     assert check({"task": "embed"}, parse_help("  --task TASK\n"), "vLLM") == (
         {"task": "embed"},

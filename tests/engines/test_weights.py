@@ -39,6 +39,17 @@ def test_one_copy_of_the_weights_is_fetched_once_at_one_commit(hub, settings, vl
 
 
 @slow
+def test_a_new_release_follows_the_branch_at_the_cost_of_one_request(hub, settings, vllm):
+    hub.push("org/m", FILES)
+    first = resolved(settings, "org/m", vllm)
+    hub.seen.clear()
+    assert resolved(settings, "org/m", vllm) == first
+    assert len(hub.seen) == 1
+    newer = hub.push("org/m", FILES | {"model.safetensors": b"newer"})
+    assert resolved(settings, "org/m", vllm).commit == newer
+
+
+@slow
 def test_another_node_fetches_the_pinned_commit(hub, settings, vllm, tmp_path):
     hub.push("org/m", FILES)
     release = resolved(settings, "org/m", vllm)

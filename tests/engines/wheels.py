@@ -26,7 +26,9 @@ class Index(Loopback):
         needs = ["torch==2.1+cpu", "torchvision", 'soundfile; extra == "audio"']
         self.add("vllm_cpu", "0.5", needs, script="vllm")
 
-    def add(self, name, version, needs=(), *, script=None, tag="py3-none-any", folder=None):
+    def add(
+        self, name, version, needs=(), *, script=None, tag="py3-none-any", folder=None, data=()
+    ):
         record = f"{name}-{version}.dist-info"
         extras = "Provides-Extra: audio\nProvides-Extra: serving\n"
         files = {
@@ -38,6 +40,7 @@ class Index(Loopback):
             f"{record}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n",
             f"{record}/entry_points.txt": f"[console_scripts]\n{script or name} = {name}:main\n",
         }
+        files |= dict.fromkeys(data, "")
         files[f"{record}/RECORD"] = "".join(f"{path},,\n" for path in [*files, f"{record}/RECORD"])
         with zipfile.ZipFile((folder or self.folder) / f"{name}-{version}-{tag}.whl", "w") as wheel:
             for path, text in files.items():

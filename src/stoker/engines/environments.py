@@ -21,6 +21,7 @@ from stoker.spec.settings import Settings
 
 _MANIFEST = "stoker.json"
 UNFINISHED = ".unfinished-"
+HELP_TEXTS = ".help"
 _CLAIMS = "homes"
 
 
@@ -131,6 +132,7 @@ def prune(settings: Settings, keep: Iterable[Release]) -> list[Environment]:
         with locked(settings, leftover.name.removeprefix(UNFINISHED), None) as lock:
             if lock is not None:
                 shutil.rmtree(leftover, ignore_errors=True)
+    shutil.rmtree(root(settings) / HELP_TEXTS, ignore_errors=True)
     return removed
 
 

@@ -14,50 +14,42 @@ from stoker.spec.names import did_you_mean
 from stoker.spec.renames import Flags
 from stoker.spec.values import has_variable
 
-_ARGPARSE = re.compile(r"(?m)^  (-[\w-].*?)(?: {2,}.*)?$")
-_TYPER = re.compile(r"(?m)^[│|] [ *]{0,4}(--[\w-]+)(?: +(--no-[\w-]+))?")
+_OPENING = re.compile(r"(?m)^  (-[\w-].*?)(?: {2,}.*)?$")
+_BETWEEN_SPELLINGS = re.compile(r"(?:, | / )(?=--?[a-zA-Z])")
+_CHOICES = re.compile(r"\{[^{} ]+\}|\[[\w-]+(\|[\w-]+)+\]")
+
+Arity = Literal["nothing", "one", "several", "optional"]
 
 
 @dataclass(frozen=True)
 class Option:
     name: str
-    takes: Literal["nothing", "one", "several", "any"] = "any"
-    negatable: bool = False
-    choices: tuple[str, ...] = ()
+    takes: Arity
+    negatable: bool
+    choices: tuple[str, ...]
 
 
 def parse_help(text: str) -> dict[str, Option]:
-    """An engine's flags by each of their long names."""
+    """An engine's flags by each of their long names, from argparse's or click's help."""
     options = {}
-    for flag, negation in _TYPER.findall(text):
-        options[flag[2:]] = Option(flag[2:], negatable=bool(negation))
-    for line in _ARGPARSE.findall(text):
-        spellings = [part.partition(" ") for part in re.split(r", (?=-{1,2}[a-zA-Z])", line)]
+    for line in _OPENING.findall(text):
+        spellings = [part.partition(" ") for part in _BETWEEN_SPELLINGS.split(line)]
         names = [flag[2:] for flag, _, _ in spellings if flag.startswith("--")]
-        if not names:
-            continue
+        negations = {f"no-{name}" for name in names}.intersection(names)
         value = spellings[-1][2]
-        listed = re.fullmatch(r"\{([^{}]*)\}( / .*)?", value)
-        option = Option(
-            names[0],
-            "nothing"
-            if not value
-            else "several"
-            if value.endswith("...]")
-            else "any"
-            if re.fullmatch(r"\[\w+\]", value)
-            else "one",
-            negatable=f"no-{names[0]}" in names,
-            choices=tuple(listed[1].split(",")) if listed and not listed[2] else (),
-        )
-        options.update(
-            {
-                name: option
-                for name in names
-                if name.removeprefix("no-") not in names or not name.startswith("no-")
-            }
-        )
+        listed = _CHOICES.fullmatch(value)
+        choices = tuple(re.split("[,|]", value[1:-1])) if listed else ()
+        for name in set(names) - negations:
+            options[name] = Option(names[0], _arity(value), bool(negations), choices)
     return options
+
+
+def _arity(value: str) -> Arity:
+    if not value:
+        return "nothing"
+    if value.endswith("...]"):
+        return "several"
+    return "optional" if re.fullmatch(r"\[\w+\]", value) else "one"
 
 
 def check(
@@ -112,7 +104,7 @@ def _fitted(option: Option, value: JsonValue, written: str) -> Flags:
 
     if has_variable(value):
         return {option.name: value}
-    if option.takes == "nothing" or option.negatable:
+    if option.takes == "nothing":
         if str(value).lower() not in ("true", "false"):
             raise refuse("takes no value: give it true or false")
         value = str(value).lower() == "true"

@@ -31,9 +31,15 @@ def options(engine: Engine, settings: Settings, progress: Progress) -> dict[str,
 
 
 def _place(engine: Engine, settings: Settings) -> Path:
-    # A user's own environment may be upgraded in place.
+    if engine.python:
+        return engine.folder / f"help-{engine.folder.name}.txt"
+    # A user's own environment is not Stoker's to write in, and may be upgraded in place.
     state = [str(engine.program), str(engine.program.stat().st_mtime_ns), *engine.packages]
-    return environments.root(settings) / ".help" / environments.identity("help", engine.kind, state)
+    return (
+        environments.root(settings)
+        / environments.HELP_TEXTS
+        / environments.identity("help", engine.kind, state)
+    )
 
 
 def _ask(engine: Engine, kept: Path, progress: Progress) -> None:

@@ -7,8 +7,10 @@ import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from http.client import HTTPException
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from stoker.engines import process
 from stoker.engines.disk import require_space
@@ -57,6 +59,7 @@ class Repo:
         hub = self._env.get("HF_HUB_CACHE") or self._env.get("HUGGINGFACE_HUB_CACHE")
         cache = Path(os.path.expandvars(hub or f"{home}/hub")).expanduser().absolute()
         self._env["HF_HUB_CACHE"] = str(cache)
+        self._offline = self._env.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on")
         self._folder = cache / f"models--{name.replace('/', '--')}"
 
     def snapshot(self, commit: str) -> Path:
@@ -67,6 +70,8 @@ class Repo:
         if ".." in revision or revision.startswith("/"):
             raise BadInput(f"{revision!r} is not a branch, tag or commit.", param="revision")
         progress.report(f"Looking up {self.name}")
+        if current := self._unchanged(revision, wanted):
+            return current
         try:
             found = self._ask({"revision": revision, "wanted": list(wanted)}, progress)
         except HubUnreachable:
@@ -82,6 +87,27 @@ class Repo:
                 if not reference.exists() or reference.read_text() != commit:
                     reference.write_text(commit)
         return Listing(commit, self.snapshot(commit), found["files"], found["branches"])
+
+    def _unchanged(self, revision: str, wanted: Sequence[str]) -> Listing | None:
+        """The listing of a cached public model, if the revision has not moved.
+
+        One plain request here saves a start the half second that the Hub's library takes to load.
+        """
+        if self._offline or not (cached := self.cached(revision)):
+            return None
+        import urllib.request
+
+        endpoint = (self._env.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
+        url = f"{endpoint}/api/models/{self.name}/revision/{quote(revision, safe='')}?blobs=true"
+        try:
+            with urllib.request.urlopen(url, timeout=2) as reply:
+                info = json.load(reply)
+            files = {file["rfilename"]: file["size"] for file in info["siblings"]}
+            same = info["sha"] == cached.commit and "config.json" in files
+        except (OSError, HTTPException, ValueError, LookupError, TypeError):
+            return None
+        complete = all(name in cached.files for name in wanted if name in files)
+        return Listing(cached.commit, cached.folder, files) if same and complete else None
 
     def cached(self, revision: str) -> Listing | None:
         reference = self._folder / "refs" / revision
@@ -112,7 +138,7 @@ class Repo:
     def _ask(
         self, job: dict[str, Any], progress: Progress, on_line: Callable[[str], None] | None = None
     ) -> Any:
-        if self._env.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
+        if self._offline:
             raise HubUnreachable(
                 f"{self.name} is not in the cache, and HF_HUB_OFFLINE is set. Unset it once.",
                 param="source",

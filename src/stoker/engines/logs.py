@@ -29,14 +29,16 @@ _ADVICE = {
     r"trust_remote_code": "Set trust-remote-code in args if you trust the model's code.",
     r"(?i)InvalidCxxCompiler|C\+\+ compiler": "Install g++, or set enforce-eager in args.",
 }
-_LONGEST = 500
+_LONGEST = 400
 
 
 def cause(log_tail: str) -> str:
     """A line or two that say why the engine ended. Empty if the log is."""
     raw = (_COLOUR.sub("", line[:4000]) for line in log_tail.splitlines())
     lines = [text for line in raw if (text := _DECORATION.sub("", line).rstrip())]
-    found = redact(_pick(lines)).strip()[:_LONGEST]
+    found = redact(_pick(lines)).strip()
+    if len(found) > _LONGEST:
+        found = found[:_LONGEST].rpartition(". ")[0] or found[:_LONGEST]
     advice = next((text for sign, text in _ADVICE.items() if re.search(sign, found)), None)
     return f"{found.rstrip('.')}. {advice}" if advice else found
 

@@ -64,6 +64,11 @@ class Uv:
                 raise
             self._run(*command, f"--torch-backend={build[2]}", lines=pins)
 
+    def reinstall_from_main_index(self, pin: str, folder: Path) -> None:
+        self.env.pop("UV_EXTRA_INDEX_URL", None)
+        command = ["pip", "install", "--python", str(folder), "--no-deps", "--reinstall"]
+        self._run(*command, *self._sources, pin)
+
     def _torch_sources(self, gpu: bool) -> Iterator[tuple[list[str], list[str]]]:
         """Ways to get torch, best first: the user's folders, PyTorch's index, the plain package."""
         if not gpu and (local := self._local_cpu_torches()):
@@ -110,11 +115,15 @@ class Uv:
             holding=self._holding,
         )
         if done.code:
-            raise UvFailed(_reason(done.err) or f"uv ended with code {done.code}")
+            raise UvFailed(_reason(done.err.strip() or f"uv ended with code {done.code}"))
         return done.out
 
 
 def _reason(stderr: str) -> str:
     start = re.search(r"(?m)^\s*(error:|×)", stderr)
-    text = re.sub(r"error:|[×│├╰─▶]", " ", stderr[start.start() if start else 0 :])
-    return redact(" ".join(text.split()))[:700]
+    chain = re.split(
+        r"(?im)^\s*(?:cause:|caused by:|[├╰]─▶)", stderr[start.end() if start else 0 :]
+    )
+    # The links between the first and the last only repeat the address.
+    text = ": ".join(link.strip() for link in dict.fromkeys([chain[0], chain[-1]]))
+    return redact(" ".join(text.replace("│", " ").split()))[:700].rstrip(".") + "."
