@@ -42,6 +42,7 @@ CORE = "\x1b[0;36m(EngineCore pid=9)\x1b[0m ERROR 01-01 00:00:00 [core.py:11] "
         ("loading\nerror: cannot open model.gguf\nbye\n", "error: cannot open model.gguf"),
         ("loading\nno licence\n", "no licence"),
         ('ValueError: a client\'s prompt\nINFO: "POST /v1/completions HTTP/1.1" 200 OK\n', ""),
+        ('OSError: no disk\nINFO: "GET /metrics HTTP/1.1" 200 OK\n', "OSError: no disk"),
         ("", ""),
     ],
 )

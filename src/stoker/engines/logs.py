@@ -10,6 +10,7 @@ _DECORATION = re.compile(
 )
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _ROUTINE = re.compile(r"(?:INFO|DEBUG|WARNING)\b")
+_ANSWERED = re.compile(r'"POST \S+ HTTP/1.1" [24]\d\d')
 _EXCEPTION = re.compile(r"(?:\w+\.)*(?:\w*(?:Error|Exception))(?:: |$)")
 _USAGE = re.compile(r"[\w ./-]+: error: ")
 _VALIDATION = re.compile(r"\d+ validation errors? for ")
@@ -45,7 +46,7 @@ def cause(log_tail: str) -> str:
 
 def _pick(lines: list[str]) -> str:
     # What an engine logged before it last answered a request did not end it.
-    answered = max((i for i, line in enumerate(lines) if 'HTTP/1.1" 200' in line), default=-1)
+    answered = max((i for i, line in enumerate(lines) if _ANSWERED.search(line)), default=-1)
     lines = lines[answered + 1 :]
     telling = [(i, line) for i, line in enumerate(lines) if not _ROUTINE.match(line)]
     for index, line in reversed(telling):
