@@ -20,10 +20,10 @@ def seat(replicas: Sequence[str]) -> "array[int]":
     empty tries its next.
     """
     seats = array("H", [EMPTY]) * SEATS
-    hashes = [digest(replica.encode()) for replica in replicas]
+    hashes = [digest(replica.encode()) for replica in replicas[:_FILLED]]
     places = [value % SEATS for value in hashes]
     strides = [(value >> 32) % SEATS | 1 for value in hashes]
-    for _ in range(_FILLED // len(replicas)):
+    for _ in range(_FILLED // len(hashes)):
         for index, stride in enumerate(strides):
             place = places[index]
             while seats[place] != EMPTY:
