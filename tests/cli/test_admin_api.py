@@ -72,16 +72,20 @@ def test_the_document_describes_only_the_admin_api_and_its_errors(document):
         ("GET rollouts/999", None, 404, "999"),
         ("GET usage?since=soon", None, 400, "since"),
         ("PUT models/m", '{"source": "a/b", "replica": 2}', 400, "Did you mean replicas?"),
-        ("PUT models/m", '{"source": ', 400, "not JSON"),
+        ("PUT models/m", '{"source": ', 400, "not valid JSON"),
         ("PUT models/m", "[]", 400, "body"),
         ("PUT models/m", '{"source": "a/b", "args": {"x": "\\ud800"}}', 400, ""),
+        ("PUT models/m", '{"source": "a/b", "args": {"x": NaN}}', 400, "not valid JSON"),
+        ("POST keys", '{"name": "k", "models": ["\\u0000"]}', 400, "NUL"),
         ("PUT models/v1/m", '{"source": "a/b"}', 400, "own route"),
         ("POST apply", '{"models": {"m": {}}}', 400, "models.m"),
         ("PUT replicas/chat", '{"min": 2, "max": 1}', 400, "more than"),
         ("POST keys", '{"name": "k", "rmp": 5}', 400, "rmp"),
         ("POST keys", '{"name": "k", "rpm": 0}', 400, "rpm"),
         ("POST keys", '{"name": "a\\nb"}', 400, "printable"),
-        pytest.param("POST apply", "[" * 100_000, 400, "", id="nested"),
+        pytest.param(
+            "POST apply", '{"a":' + "[" * 300 + "]" * 300 + "}", 400, "max_depth", id="nested"
+        ),
     ],
 )
 def test_bad_requests_are_refused_in_openais_shape(server, route, body, status, words):

@@ -49,8 +49,9 @@ def test_a_wheel_and_a_git_url_each_give_a_working_server(stoker, tmp_path):
         status = json.loads(subprocess.check_output([program, "status", "--json"], **place))
         assert status["models"][0]["state"] == "ready"
         url = (stoker.home / "address").read_text().strip()
-        body = {"model": "m", "prompt": "What is the capital of France?"}
-        assert "Paris" in httpx.post(f"{url}/v1/completions", json=body, timeout=60).text
+        body = {"model": "m", "prompt": "Hello", "max_tokens": 3}
+        answer = httpx.post(f"{url}/v1/completions", json=body, timeout=60).json()
+        assert answer["usage"]["completion_tokens"] == 3
         assert stoker.stop() == 0
 
     installed = {path.name.partition("-")[0] for path in environment.glob("lib/*/site-packages/*")}

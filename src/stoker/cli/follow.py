@@ -19,9 +19,12 @@ POLL = 0.3
 
 
 def is_short(model: ModelView) -> bool:
-    """Whether a failure keeps a serving model below its least number of replicas."""
-    serving = model.state is ModelState.READY
-    return serving and model.failures > 0 and ready_count(model) < model.spec.replicas.min
+    """Whether a model that has settled serves with fewer replicas than it must have."""
+    return model.state is ModelState.READY and ready_count(model) < _least(model)
+
+
+def _least(model: ModelView) -> int:
+    return len(set(model.spec.urls)) if model.spec.urls else model.spec.replicas.min
 
 
 def is_hopeless(model: ModelView) -> bool:
@@ -102,12 +105,10 @@ class Follower:
         ]
         if rollout := self.rollouts.get(model.name):
             found += self.objections(rollout)
-        if model.state is ModelState.FAILED or is_short(model):
+        if model.state is ModelState.FAILED or (model.error and is_short(model)):
             cause = self._place(model.name, model.error or "It failed.", model.error_param)
             if model.state is ModelState.READY:
-                cause += (
-                    f"\nIt serves with {ready_count(model)} of {model.spec.replicas.min} replicas."
-                )
+                cause += f"\nIt serves with {ready_count(model)} of {_least(model)} replicas."
             if not is_hopeless(model):
                 cause += (
                     f"\nStoker keeps trying. `stoker logs {model.name}` shows the engine's log."

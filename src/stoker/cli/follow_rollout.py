@@ -1,6 +1,7 @@
 """A rollout's stages, checks and verdict, each shown once as it comes."""
 
 import json
+from collections.abc import Iterable, Iterator
 
 from stoker.cli.stages import Stages
 from stoker.spec.progress import Step
@@ -63,9 +64,19 @@ def verdict(rollout: RolloutView) -> str:
     }[rollout.state]
 
 
-def describe(difference: Difference) -> str:
-    before, after = (
-        "(none)" if value is None else value if isinstance(value, str) else json.dumps(value)
-        for value in (difference.before, difference.after)
-    )
-    return f"{difference.field}: {before} -> {after}"
+def describe(differences: Iterable[Difference]) -> Iterator[str]:
+    """A line for each value that differs, also inside mappings."""
+    for difference in differences:
+        field, before, after = difference.field, difference.before, difference.after
+        if isinstance(before, dict) and isinstance(after, dict):
+            yield from describe(
+                Difference(field=f"{field}.{key}", before=before.get(key), after=after.get(key))
+                for key in before | after
+                if before.get(key) != after.get(key)
+            )
+        else:
+            yield f"{field}: {_shown(before)} -> {_shown(after)}"
+
+
+def _shown(value: object) -> str:
+    return "(none)" if value is None else value if isinstance(value, str) else json.dumps(value)

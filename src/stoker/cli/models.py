@@ -109,5 +109,5 @@ def _show(change: "Change") -> None:
     from stoker.cli.follow_rollout import describe
 
     say(f"{change.model}: {_PLANS[change.action]}")
-    for difference in change.differences:
-        say(f"  {describe(difference)}")
+    for line in describe(change.differences):
+        say(f"  {line}")

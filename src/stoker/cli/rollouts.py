@@ -105,8 +105,8 @@ def history(name: options.ModelName, as_json: options.Json = False) -> None:
             colour="green" if rollout.ok else "red" if rollout.ended else "yellow",
         )
         lines = [
-            *map(describe, rollout.changes),
-            *(f"package {describe(package)}" for package in rollout.packages),
+            *describe(rollout.changes),
+            *(f"package {line}" for line in describe(rollout.packages)),
             *(f"reason: {reason}" for reason in rollout.reasons),
             *(f"overridden by --force: {reason}" for reason in rollout.overridden),
         ]

@@ -66,7 +66,7 @@ class Startup:
     def exit_code(self) -> int:
         if self._failed:
             return 1
-        if not self._finished and (unprepared := self._unprepared()):
+        if self._names and not self._finished and (unprepared := self._unprepared()):
             note(f"Stopped while preparing {', '.join(unprepared)}. Serve again to go on with it.")
             return INTERRUPTED
         return 0
@@ -150,8 +150,7 @@ class Startup:
         from stoker.store.database import Database
 
         with suppress(StokerError), closing(Database(self._settings.database_url)) as database:
-            if self._names and self._thread:
-                models = Operations(self._settings, database).status().models
-                preparing = {model.name for model in models if model.state is ModelState.PREPARING}
-                return [name for name in self._names if name in preparing]
+            models = Operations(self._settings, database).status().models
+            preparing = {model.name for model in models if model.state is ModelState.PREPARING}
+            return [name for name in self._names if name in preparing]
         return []

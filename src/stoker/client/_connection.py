@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from urllib.parse import quote
 import httpx
 
 from stoker.spec import errors
-from stoker.spec.errors import BadInput, StokerError, Unavailable
+from stoker.spec.errors import BadInput, StokerError, Unauthorized, Unavailable
 from stoker.spec.home import Home
 
 _ERRORS = {
@@ -51,7 +52,7 @@ class Connection:
             # No certificate names loopback, and loading the authorities' is slow.
             verify=verify if address.scheme == "https" and not (local and at_home) else False,
             # A proxy cannot reach this machine's loopback, and must not see the key.
-            mounts={"all://": None} if local else None,
+            mounts=dict.fromkeys(("all://", "http://", "https://")) if local else None,
         )
 
     def __enter__(self) -> Self:
@@ -70,14 +71,20 @@ class Connection:
             with self._http.stream(method, path, **options) as reply:
                 if not reply.is_success:
                     reply.read()
-                    raise _refusal(reply)
+                    raise self._explained(_refusal(reply))
                 yield reply
         except httpx.TransportError as error:
+            cause = re.sub(r"^\[Errno -?\d+\] ", "", str(error)).rstrip(".") or "timed out"
             raise Unavailable(
-                f"No answer from {self.url}: {str(error).rstrip('.') or 'timed out'}. "
+                f"No answer from {self.url}: {cause}. "
                 "Start a server with `stoker serve`, or check STOKER_URL.",
                 code="no_server",
             ) from error
+
+    def _explained(self, error: StokerError) -> StokerError:
+        if isinstance(error, Unauthorized) and "authorization" not in self._http.headers:
+            return Unauthorized(f"{self.url} needs a key. Set STOKER_API_KEY.")
+        return error
 
     def _admin(
         self, method: str, route: str, name: str | None = None, body: object = None, **query: Any

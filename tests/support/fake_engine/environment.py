@@ -94,6 +94,8 @@ def fake_weights(folder, task="generate", **knobs):
         "vocab_size": 512,
         "fake_engine": knobs,
     }
+    if task == "score":
+        config["id2label"] = {"0": "LABEL_0"}
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
     (folder / "tokenizer.json").write_text("{}")

@@ -8,7 +8,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from stoker.api.errors import error_body, error_headers
-from stoker.spec.errors import BadInput, NotFound, StokerError, TooLarge
+from stoker.spec.errors import BadInput, NotFound, StokerError
 
 _MOST_MISTAKES = 10
 
@@ -35,8 +35,7 @@ def install(app: FastAPI) -> None:
         route = f"{request.method} {request.scope['path']}"
         if error.status_code == NotFound.status:
             return refusal(NotFound(f"There is no route {route}."))
-        kind = TooLarge if error.status_code == TooLarge.status else BadInput
-        reply = refusal(kind(f"{route}: {error.detail}"))
+        reply = refusal(BadInput(f"{route}: {error.detail}"))
         reply.status_code = error.status_code
         reply.headers.update(error.headers or {})
         return reply
@@ -50,7 +49,7 @@ def install(app: FastAPI) -> None:
 
 
 def _place(mistake: Mapping[str, Any]) -> str:
-    return "" if mistake["type"] == "json_invalid" else ".".join(map(str, mistake["loc"][1:]))
+    return ".".join(map(str, mistake["loc"][1:]))
 
 
 def _param(mistake: Mapping[str, Any]) -> str | None:
@@ -59,7 +58,5 @@ def _param(mistake: Mapping[str, Any]) -> str | None:
 
 
 def _describe(mistake: Mapping[str, Any]) -> str:
-    if mistake["type"] == "json_invalid":
-        return f"The body is not JSON: {mistake['ctx']['error']}, at character {mistake['loc'][1]}."
     cause = mistake["msg"].removeprefix("Value error, ")
     return f"{_place(mistake) or 'The body'}: {cause}" + ("" if cause[-1] in ".?" else ".")

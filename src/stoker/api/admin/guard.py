@@ -1,48 +1,48 @@
-"""The key and the body limit, ahead of routing, so that unknown paths under /admin have both."""
+"""The key and the body's limits, ahead of routing, so that unknown paths under /admin have both."""
 
-from fastapi import HTTPException
-from starlette.datastructures import Headers
+from contextlib import suppress
+
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from stoker.api.admin.failures import refusal
 from stoker.api.admin.services import Services
-from stoker.spec.errors import BadInput, StokerError, TooLarge
+from stoker.api.openai.asgi import ClientLeft, read_body, refuse
+from stoker.gateway import bodies
+from stoker.spec.errors import BadInput, StokerError
 
 
 class Guard:
     def __init__(self, app: ASGIApp, services: Services) -> None:
         self._app = app
         self._gateway = services.gateway
-        self._limit = services.settings.max_body
-        self._too_large = f"The body is over the limit of {self._limit:,} bytes (max_body)."
+        self._settings = services.settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or not f"{scope['path']}/".startswith("/admin/"):
-            return await self._app(scope, receive, send)
-        try:
-            self._check(scope)
-        except StokerError as error:
-            return await refusal(error)(scope, receive, send)
-        return await self._app(scope, self._counting(receive), send)
+            await self._app(scope, receive, send)
+            return
+        with suppress(ClientLeft):
+            try:
+                self._gateway.authenticate_admin(scope["headers"])
+                body = await read_body(receive, dict(scope["headers"]), self._settings)
+                self._check(scope, body)
+            except StokerError as error:
+                await refuse(send, error)
+            else:
+                await self._app(scope, _replaying(body, receive), send)
 
-    def _check(self, scope: Scope) -> None:
-        self._gateway.authenticate_admin(scope["headers"])
-        if int(Headers(scope=scope).get("content-length", 0)) > self._limit:
-            raise TooLarge(self._too_large)
-        if "\0" in scope["path"] or b"%00" in scope["query_string"]:
-            raise BadInput("The address holds a NUL character, which no name has.")
+    def _check(self, scope: Scope, body: bytes) -> None:
+        """FastAPI's parser lets through NaN, half a character and NUL. No database stores those."""
+        fields = bodies.parse(body, self._settings.max_depth) if body else {}
+        text = bodies.encode({name: bodies.value(fields, name) for name in fields})
+        in_address = "\0" in scope["path"] or b"%00" in scope["query_string"]
+        if in_address or b"\\u0000" in text.replace(b"\\\\", b""):
+            raise BadInput("The request holds a NUL character, which no name or value may have.")
 
-    def _counting(self, receive: Receive) -> Receive:
-        """A chunked body declares no length."""
-        received = 0
 
-        async def counting() -> Message:
-            nonlocal received
-            message = await receive()
-            received += len(message.get("body", b""))
-            if received > self._limit:
-                # FastAPI would turn any other exception into a 400.
-                raise HTTPException(TooLarge.status, self._too_large)
-            return message
+def _replaying(body: bytes, receive: Receive) -> Receive:
+    unread: list[Message] = [{"type": "http.request", "body": body}]
 
-        return counting
+    async def replay() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return replay
