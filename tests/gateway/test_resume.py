@@ -1,0 +1,184 @@
+"""A cut stream equals the uncut one, wherever it was cut."""
+
+import json
+
+import pytest
+
+from tests.support.gateway import (
+    CHAT,
+    COMPLETIONS,
+    RESPONSES,
+    chat,
+    choices_of,
+    events_of,
+    model,
+    release,
+    text_of,
+)
+from tests.support.waiting import until
+
+USAGE = {"stream_options": {"include_usage": True}}
+SCHEMA = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
+TOOLS = {
+    "tools": [{"type": "function", "function": {"name": "greet", "parameters": SCHEMA}}],
+    "tool_choice": "required",
+}
+
+
+def essence(events):
+    """All that a client takes from a stream, however its text was divided."""
+    assert events[-1] == "[DONE]", events[-1]
+    assert len({(e["id"], e["object"], e["created"], e["model"]) for e in events[:-1]}) == 1
+    found = {"usage": [e["usage"] for e in events[:-1] if e.get("usage")]}
+    for index in {choice["index"] for e in events[:-1] for choice in e["choices"]}:
+        choices = choices_of(events, index)
+        deltas = [choice.get("delta", {}) for choice in choices]
+        calls = [call for delta in deltas for call in delta.get("tool_calls") or ()]
+        found[index] = {
+            "text": text_of(events, index),
+            "reasoning": "".join(delta.get("reasoning_content") or "" for delta in deltas),
+            "roles": [delta["role"] for delta in deltas if "role" in delta],
+            "finishes": [c["finish_reason"] for c in choices if c["finish_reason"]],
+            "calls": ["id" in call for call in calls if "name" in call["function"]],
+            "arguments": "".join(call["function"].get("arguments", "") for call in calls),
+            "logprobs": [e for c in choices for e in (c["logprobs"] or {}).get("content", ())],
+        }
+    return found
+
+
+def cut_everywhere(rig, engine, body, route=CHAT, kinds=("cut", "error", "end", "drop")):
+    whole = rig.events(body | USAGE, route)
+    for after in range(len(whole)):
+        engine.fault(kinds[after % len(kinds)], after=after)
+        assert essence(rig.events(body | USAGE, route)) == essence(whole), after
+    assert engine.state()["faults"] >= len(whole) - 1
+    assert rig.settles()
+    return whole
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"max_tokens": 20},
+        {"min_tokens": 50, "max_completion_tokens": 55},
+        {"frequency_penalty": 1.5, "temperature": 0, "max_tokens": 20},
+        {"seed": 7, "temperature": 1, "max_tokens": 20},
+        {"logprobs": True, "max_tokens": 20},
+        {"n": 2, "max_tokens": 10},
+        {"guided_json": SCHEMA},
+        TOOLS,
+    ],
+    ids=lambda fields: next(iter(fields), "plain"),
+)
+def test_chat_is_exact_at_every_cut(rig, engine, fields):
+    engine.set(answer_tokens=40)
+    whole = cut_everywhere(rig.publish(model(engine)), engine, chat(**fields))
+    assert fields or not text_of(whole).isascii()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keep", [False, True])
+def test_a_stop_string_that_spans_the_cut_still_stops(rig, engine, keep):
+    text = text_of(rig.publish(model(engine)).events(chat()))
+    body = chat(stop=[text[40:55], text[10:20] + "never"], include_stop_str_in_output=keep)
+    assert text_of(cut_everywhere(rig, engine, body)) == text[: 55 if keep else 40]
+    assert engine.requests(COMPLETIONS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("prompt", ["Once", ["a", "b"], [5, 6, 7]], ids=["text", "list", "ids"])
+def test_completions_are_exact_at_every_cut(rig, engine, prompt):
+    cut_everywhere(rig.publish(model(engine)), engine, {"prompt": prompt}, COMPLETIONS)
+
+
+@pytest.mark.slow
+def test_reasoning_is_exact_at_every_cut(rig, engine):
+    engine.set(reasoning_tokens=8, answer_tokens=20)
+    whole = cut_everywhere(rig.publish(model(engine)), engine, chat())
+    assert essence(whole)[0]["reasoning"]
+
+
+@pytest.mark.slow
+def test_an_engine_that_gives_no_ids_is_replayed(rig, engine):
+    rig.publish(model(engine, releases=[release(kind="urls")]))
+    cut_everywhere(rig, engine, chat(max_tokens=20), kinds=("cut", "error", "drop"))
+    assert not engine.requests("/detokenize")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_response_goes_on_with_the_same_ids(rig, engine, temperature):
+    rig.publish(model(engine))
+    body = {"input": "Hi", "max_output_tokens": 16, "temperature": temperature}
+    for after in range(1, 20):
+        engine.fault(("cut", "drop", "end")[after % 3], after=after)
+        events = rig.events(body, RESPONSES)
+        final = events[-1]["response"]
+        deltas = [event for event in events if event["type"] == "response.output_text.delta"]
+        assert "".join(e["delta"] for e in deltas) == final["output"][0]["content"][0]["text"]
+        assert [event["sequence_number"] for event in events] == list(range(len(events)))
+        assert final["id"] == events[0]["response"]["id"]
+        assert len({event["item_id"] for event in deltas}) == 1
+
+
+def test_a_stream_is_resumed_again_and_again(rig, engine):
+    whole = rig.publish(model(engine)).events(chat(**USAGE))
+    engine.fault("cut", after=5, count=100)
+    assert essence(rig.events(chat(**USAGE))) == essence(whole)
+    assert engine.state()["faults"] > 10
+
+
+def test_sampled_text_goes_on_from_what_was_sent(rig, engine):
+    rig.publish(model(engine))
+    engine.fault("cut", after=12)
+    found = essence(rig.events(chat(temperature=1, max_tokens=30, **USAGE)))
+    assert (found[0]["finishes"], found["usage"][0]["completion_tokens"]) == (["length"], 30)
+    assert "\ufffd" not in found[0]["text"][:-1]
+
+
+@pytest.mark.parametrize("fields", [{"n": 2}, {"logprobs": True}], ids=["n", "logprobs"])
+def test_a_replay_that_differs_ends_with_an_error_and_no_finish(rig, engine, fields):
+    rig.publish(model(engine))
+    engine.fault("error", after=20)
+    *events, last = rig.events(chat(temperature=1, **fields))
+    assert last["error"]["code"] == "stream_cut"
+    assert "different answer" in last["error"]["message"]
+    assert not any(choice["finish_reason"] for choice in choices_of(events))
+    assert rig.settles()
+
+
+def test_a_stream_past_the_limit_goes_on_and_cannot_be_resumed(gateway, engine):
+    rig = gateway(max_resume_bytes=9000).publish(model(engine))
+    assert rig.events(chat())[-1] == "[DONE]"
+    engine.fault("cut", after=10)
+    assert rig.events(chat())[-1] == "[DONE]"
+    engine.fault("cut", after=60)
+    assert "max_resume_bytes" in rig.events(chat())[-1]["error"]["message"]
+
+
+@pytest.mark.slow
+def test_a_stream_outlives_its_only_engine_and_ends_on_the_replacement(rig, engines, background):
+    first, second = engines(2)
+    whole = rig.publish(model(first)).events(chat(**USAGE))
+    first.fault("die", after=10)
+    reply = background(rig.post, chat(stream=True, **USAGE))
+    until(lambda: rig.load().queued)
+    first.process.wait()
+    rig.publish(model(second))
+    assert essence(events_of(reply.result().text)) == essence(whole)
+    assert isinstance(second.requests(COMPLETIONS)[-1]["body"]["prompt"], list)
+
+
+@pytest.mark.slow
+def test_a_cut_stream_learns_when_no_replica_is_coming(rig, engine, background):
+    rig.publish(model(engine))
+    engine.fault("die", after=10)
+    reply = background(rig.post, {"input": "Hi", "stream": True}, RESPONSES)
+    until(lambda: rig.load().queued)
+    engine.process.wait()
+    rig.publish(model(refusal="Out of memory."))
+    name, data = reply.result().text.strip().split("\n")[-2:]
+    assert name == "event: error"
+    assert "Out of memory" in json.loads(data[6:])["message"]

@@ -1,0 +1,224 @@
+"""A real gateway and front on a thread of the test, with a table that the test writes."""
+
+import asyncio
+import contextlib
+import json
+import socket
+import socketserver
+import threading
+import time
+
+import httpx
+import uvicorn
+import uvloop
+
+from stoker.api.openai import OpenAIApp
+from stoker.api.openai.asgi import respond
+from stoker.engines.calls import capabilities
+from stoker.gateway import Gateway
+from stoker.spec.keys import new_secret
+from stoker.spec.settings import Settings
+from stoker.spec.table import Capabilities, Endpoint, ModelEntry, ReleaseEntry, ReplicaEntry
+from stoker.store import keys, routing, usage
+from tests.support.waiting import until
+
+CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+
+
+def release(engine=None, number=1, kind="vllm", **more):
+    """A release that takes what `engine` says it takes or, with none, whose fields are unknown."""
+    takes = asyncio.run(capabilities(Endpoint(engine.address))) if engine else Capabilities()
+    return ReleaseEntry(number, kind, "generate", "model", takes, **more)
+
+
+def replica(engine, name, release=1, token=None, **more):
+    return ReplicaEntry(name, release, Endpoint(engine.address, token), **more)
+
+
+def model(*engines, name="m", releases=None, **more):
+    """Its replicas are named r0, r1 and so on, after the model's name if that is not `m`."""
+    prefix = "" if name == "m" else f"{name}-"
+    more.setdefault("replicas", [replica(e, f"{prefix}r{i}") for i, e in enumerate(engines)])
+    return ModelEntry(name, tuple(releases or [release(*engines[:1])]), **more)
+
+
+def chat(text="Tell me a story.", **fields):
+    return {"model": "m", "messages": [{"role": "user", "content": text}], **fields}
+
+
+def events_of(text):
+    lines = [line[6:] for line in text.split("\n") if line.startswith("data: ")]
+    return [line if line == "[DONE]" else json.loads(line) for line in lines]
+
+
+def choices_of(events, index=0):
+    every = (choice for e in events if e != "[DONE]" for choice in e.get("choices", ()))
+    return [choice for choice in every if choice["index"] == index]
+
+
+def text_of(events, index=0):
+    return "".join(
+        choice.get("text") or choice.get("delta", {}).get("content") or ""
+        for choice in choices_of(events, index)
+    )
+
+
+async def _elsewhere(scope, receive, send):
+    await respond(send, 404, b'{"fallback":true}')
+
+
+class Rig:
+    def __init__(self, database, extra=None, **settings):
+        self.database = database
+        self.settings = Settings(**{"sync_interval": 0.05, **settings})
+        self.loop = uvloop.new_event_loop()
+        self.faults = []
+        self.loop.set_exception_handler(lambda _, context: self.faults.append(context))
+        self.thread = threading.Thread(target=self.loop.run_forever, daemon=True)
+        self.thread.start()
+        self.port = self.run(self._start(extra))
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.http = httpx.Client(
+            base_url=self.url, timeout=60, verify=False, limits=httpx.Limits(max_connections=None)
+        )
+
+    async def _start(self, extra):
+        self.gateway = Gateway(self.settings, self.database)
+        await self.gateway.start()
+        app = OpenAIApp(self.gateway, self.settings, _elsewhere, extra)
+
+        async def noting_faults(scope, receive, send):
+            try:
+                await app(scope, receive, send)
+            except Exception as error:
+                self.faults.append(error)
+                raise
+
+        config = uvicorn.Config(
+            noting_faults, port=0, lifespan="off", ws="none", log_config=None, access_log=False
+        )
+        config.load()
+        self.server = uvicorn.Server(config)
+        self.server.lifespan = config.lifespan_class(config)
+        await self.server.startup()
+        return self.server.servers[0].sockets[0].getsockname()[1]
+
+    async def _stop(self):
+        self.server.servers[0].close()
+        state = self.server.server_state
+        for connection in list(state.connections):
+            connection.transport.abort()
+        await asyncio.gather(*state.tasks, return_exceptions=True)
+        await self.gateway.close()
+
+    def close(self):
+        if self.loop.is_closed():
+            return
+        self.http.close()
+        self.run(self._stop())
+        self.loop.call_soon_threadsafe(self.loop.stop)
+        self.thread.join()
+        self.loop.close()
+        assert not self.faults
+
+    def run(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(60)
+
+    def change(self, action, *args, **options):
+        with self.database.write() as conn:
+            result = action(conn, *args, **options)
+        self.database.changed()
+        self.run(asyncio.sleep(0))
+        return result
+
+    def publish(self, *models):
+        self.change(routing.publish, models)
+        return self
+
+    def key(self, name, **limits):
+        """Make a key, and return the header that sends it."""
+        secret = new_secret()
+        self.change(keys.create, name, secret, **limits)
+        return {"authorization": f"Bearer {secret}"}
+
+    def report(self):
+        async def take():
+            return self.gateway.report()
+
+        return self.run(take())
+
+    def load(self, name="m"):
+        return self.report().models[name]
+
+    def usage(self):
+        with self.database.read() as conn:
+            return usage.totals(conn)
+
+    def post(self, body, route=CHAT, **options):
+        return self.http.post(route, json=body, **options)
+
+    def events(self, body, route=CHAT, **options):
+        reply = self.post(body | {"stream": True}, route, **options)
+        assert reply.status_code == 200, reply.text
+        return events_of(reply.text)
+
+    def open(self, body, route=CHAT, headers=None):
+        """Send a request on a socket that the test reads, leaves unread, or closes."""
+        data = json.dumps(body).encode()
+        fields = {"host": "localhost", "content-length": len(data), **(headers or {})}
+        head = "".join(f"{name}: {text}\r\n" for name, text in fields.items())
+        client = socket.socket()
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        client.settimeout(60)
+        client.connect(("127.0.0.1", self.port))
+        client.sendall(f"POST {route} HTTP/1.1\r\n{head}\r\n".encode() + data)
+        return client
+
+    def settles(self):
+        def all_zero():
+            report = self.report()
+            return not (
+                any(load.running or load.queued for load in report.models.values())
+                or any(load.in_flight for load in report.replicas.values())
+                or any(load.open for load in report.keys.values())
+            )
+
+        return until(all_zero, what=self.report)
+
+
+class Scripted(socketserver.ThreadingTCPServer):
+    """An engine that answers with given bytes and then closes, for shapes that vLLM never has."""
+
+    daemon_threads = True
+
+    def __init__(self, *pieces, status=200, kind="application/json", tls=None):
+        super().__init__(("127.0.0.1", 0), _Script)
+        self.pieces, self.status, self.kind, self.seen = pieces, status, kind, []
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.address = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_address[1]}"
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+
+class _Script(socketserver.StreamRequestHandler):
+    def handle(self):
+        line, length = self.rfile.readline().decode().strip(), 0
+        while header := self.rfile.readline().strip():
+            if header.startswith(b"content-length"):
+                length = int(header.split(b":")[1])
+        script = self.server
+        script.seen.append((line, self.rfile.read(length)))
+        head = f"HTTP/1.0 {script.status} X\r\nContent-Type: {script.kind}\r\n\r\n"
+        with contextlib.suppress(OSError):
+            for piece in (head, *script.pieces):
+                self.wfile.write((piece if isinstance(piece, str) else json.dumps(piece)).encode())
+                time.sleep(0.002)
+
+
+def scripted_stream(*events, end="\n\n"):
+    lines = [f"data: {e if isinstance(e, str) else json.dumps(e)}{end}" for e in events]
+    return Scripted(*lines, kind="text/event-stream")
