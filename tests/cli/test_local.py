@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from scripts import reference
+from stoker.cli.live import LiveStages
 from stoker.cli.output import plain
 from stoker.cli.stages import Stages
 from stoker.spec.progress import Step
@@ -128,3 +129,13 @@ def test_no_text_can_drive_the_terminal(text):
 def test_ordinary_text_is_shown_as_it_is():
     text = "[red]naïve[/red]\t日本語 :smile: 👩‍🔬\n"
     assert plain(text) == text
+
+
+def test_a_download_has_a_bar_on_a_terminal(capsys, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    with LiveStages() as stages:
+        stages.show("[red]m", Step("Downloading", 1 << 30, 4 << 30))
+    shown = plain(capsys.readouterr().err)
+    assert "[red]m: Downloading ━━━━━" in shown
+    assert "1.0 GiB of 4.0 GiB" in shown

@@ -49,7 +49,7 @@ class RolloutDisplay:
             self._stages.forget(rollout.model)
         elif step := rollout.step:
             text = f"[{_TITLES[rollout.stage]}] {step.text}"
-            self._stages.show(rollout.model, Step(text, step.done, step.total))
+            self._stages.recount(rollout.model, Step(text, step.done, step.total))
 
 
 def verdict(rollout: RolloutView) -> str:

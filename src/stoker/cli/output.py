@@ -2,7 +2,6 @@
 
 import json
 import re
-import sys
 import time
 from collections.abc import Iterable, Sequence
 from typing import NoReturn
@@ -17,9 +16,9 @@ _UNPRINTABLE = re.compile(
     r"|[\ud800-\udfff]"  # an argument's stray bytes, which no encoding can write
 )
 _COLOURS = {
-    "green": ("ready", "ok", "passed", "promoted", "active"),
-    "yellow": ("preparing", "starting", "draining", "stopping", "deleting", "running", "warning"),
-    "red": ("failed", "problem", "rolled_back", "revoked"),
+    "green": ("ready", "current", "active"),
+    "yellow": ("preparing", "starting", "draining", "stopping", "deleting", "candidate"),
+    "red": ("failed", "revoked"),
 }
 _COLOUR_OF = {state: colour for colour, states in _COLOURS.items() for state in states}
 
@@ -47,18 +46,21 @@ def show_json(document: object) -> None:
 
 
 def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
+    """A row is always one line, for grep and awk."""
+    lines = [[header.upper() for header in headers]]
+    lines += [[_cell(value) for value in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    widths[-1] = 0
+    for line in lines:
+        cells = (
+            typer.style(cell.ljust(width), fg=_COLOUR_OF.get(cell), bold=line is lines[0])
+            for cell, width in zip(line, widths, strict=True)
+        )
+        typer.echo("  ".join(cells))
 
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for header in headers:
-        table.add_column(header.upper(), overflow="fold")
-    for row in rows:
-        cells = ("-" if cell in (None, "") else plain(str(cell)) for cell in row)
-        table.add_row(*(Text(cell, style=_COLOUR_OF.get(cell, "")) for cell in cells))
-    # In a pipe a row stays on one line, for grep and awk.
-    Console(width=None if sys.stdout.isatty() else 100_000).print(table)
+
+def _cell(value: object) -> str:
+    return "-" if value in (None, "") else " ".join(plain(str(value)).split())
 
 
 def size(count: float) -> str:

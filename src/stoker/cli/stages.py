@@ -2,14 +2,12 @@
 
 import sys
 import time
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
-from stoker.cli.output import note, plain, size
+from stoker.cli.output import note, size
 from stoker.spec.progress import Step
 
-if TYPE_CHECKING:
-    from rich.progress import TaskID
+_RECOUNT_EVERY = 5.0
 
 
 class Stages:
@@ -17,6 +15,7 @@ class Stages:
 
     def __init__(self) -> None:
         self._shown: dict[str, tuple[str, int]] = {}
+        self._shown_at: dict[str, float] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -27,9 +26,16 @@ class Stages:
     def show(self, subject: str, step: Step) -> None:
         mark = (step.text, 10 * (step.done or 0) // step.total if step.total else 0)
         if self._shown.get(subject) != mark:
-            self._shown[subject] = mark
-            amount = _amount(step)
-            self.note(f"{subject}: {step.text}" + (f" ({amount})" if amount else ""))
+            self._shown[subject], self._shown_at[subject] = mark, time.monotonic()
+            self.note(f"{subject}: {step.text}" + (f" ({amount(step)})" if step.total else ""))
+
+    def recount(self, subject: str, step: Step) -> None:
+        """Like `show`, where a new text is the same work with newer figures."""
+        if (
+            subject not in self._shown
+            or time.monotonic() - self._shown_at[subject] > _RECOUNT_EVERY
+        ):
+            self.show(subject, step)
 
     def end(self, subject: str, *, failed: bool = False) -> None:
         """The subject has no step in progress any more."""
@@ -44,75 +50,13 @@ class Stages:
         note(text, colour=colour)
 
 
-@dataclass
-class _Line:
-    task: "TaskID"
-    text: str
-    began: float
-
-
-class _LiveStages(Stages):
-    """A spinner, or a bar where the amount is known. A finished step leaves its time."""
-
-    def __init__(self) -> None:
-        from rich import progress
-        from rich.console import Console
-        from rich.table import Column
-
-        self._lines: dict[str, _Line] = {}
-        self._progress = progress.Progress(
-            progress.SpinnerColumn(),
-            progress.TextColumn("{task.description}", markup=False, table_column=Column()),
-            progress.BarColumn(bar_width=20),
-            progress.TextColumn("{task.fields[amount]}"),
-            progress.TimeElapsedColumn(),
-            console=Console(stderr=True),
-            transient=True,
-            refresh_per_second=5,
-            redirect_stdout=False,
-        )
-
-    def __enter__(self) -> Self:
-        self._progress.start()
-        return self
-
-    def __exit__(self, *failure: object) -> None:
-        self._progress.stop()
-
-    def show(self, subject: str, step: Step) -> None:
-        if subject in self._lines and self._lines[subject].text != step.text:
-            self.end(subject)
-        if subject not in self._lines:
-            task = self._progress.add_task(plain(f"{subject}: {step.text}"), total=None, amount="")
-            self._lines[subject] = _Line(task, step.text, time.monotonic())
-        self._progress.update(
-            self._lines[subject].task, completed=step.done, total=step.total, amount=_amount(step)
-        )
-
-    def end(self, subject: str, *, failed: bool = False) -> None:
-        if line := self._lines.get(subject):
-            self.forget(subject)
-            took = time.monotonic() - line.began
-            self.note(f"{'✗' if failed else '✓'} {subject}: {line.text} ({took:.0f} s)")
-
-    def forget(self, subject: str) -> None:
-        if line := self._lines.pop(subject, None):
-            self._progress.remove_task(line.task)
-
-    def note(self, text: str, *, colour: str | None = None) -> None:
-        from rich.text import Text
-
-        self._progress.console.print(Text(plain(text), style=colour or ""), soft_wrap=True)
-
-
 def open_stages() -> Stages:
-    return _LiveStages() if sys.stderr.isatty() else Stages()
+    if not sys.stderr.isatty():
+        return Stages()
+    from stoker.cli.live import LiveStages
+
+    return LiveStages()
 
 
-def _amount(step: Step) -> str:
-    if step.done is None or not step.total:
-        return ""
-    # Steps count bytes or a handful of things, and do not say which.
-    if step.total < 10_000:
-        return f"{step.done} of {step.total}"
-    return f"{size(step.done)} of {size(step.total)}"
+def amount(step: Step) -> str:
+    return f"{size(step.done or 0)} of {size(step.total)}" if step.total else ""

@@ -12,7 +12,7 @@ from stoker.cli import INTERRUPTED
 from stoker.cli.output import note, say
 from stoker.cli.stages import Stages, open_stages
 from stoker.spec.config import Config
-from stoker.spec.errors import StokerError
+from stoker.spec.errors import NotFound, StokerError, Unavailable
 from stoker.spec.home import Home
 from stoker.spec.lifecycles import ModelState
 from stoker.spec.progress import Cancelled
@@ -76,7 +76,7 @@ class Startup:
             raise Cancelled
 
     def _run(self, url: str) -> None:
-        with suppress(Cancelled):
+        with suppress(Cancelled, StokerError, OSError):
             self._pause(_HEAD_START)
             from stoker.cli.follow import Follower
             from stoker.client import Client
@@ -89,7 +89,7 @@ class Startup:
                             follower = Follower(client, stages, self._config, self._pause)
                             serving = self._follow(follower)
                         self._finished = True
-                    except StokerError:
+                    except Unavailable:
                         # The server logs its own trouble, and this thread only reports.
                         self._pause(_RETRY_POLL)
             if self._failed:
@@ -108,9 +108,10 @@ class Startup:
         ]
         for name in self._names:
             # An edited file's rollout may have failed before this thread first looked.
-            for rollout in follower.client.history(name).rollouts[-1:]:
-                if rollout.created >= self._began:
-                    follower.watch(rollout)
+            with suppress(NotFound):
+                for rollout in follower.client.history(name).rollouts[-1:]:
+                    if rollout.created >= self._began:
+                        follower.watch(rollout)
         while True:
             models = []
             for model in follower.settle(names):
