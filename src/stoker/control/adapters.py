@@ -5,7 +5,9 @@ from functools import partial
 from stoker.control.fleet import Fleet
 from stoker.control.parts import Parts
 from stoker.engines import calls
+from stoker.spec.lifecycles import ReplicaState
 from stoker.spec.table import Endpoint
+from stoker.store.models import ModelRow
 from stoker.store.replicas import Adapter, ReplicaRow
 
 _RETRY = 30.0
@@ -21,6 +23,18 @@ def routable(fleet: Fleet, replica: ReplicaRow) -> frozenset[str]:
     wanted = fleet.models[replica.model].spec.adapters
     return frozenset(
         name for name, outcome in replica.adapters.items() if name in wanted and not outcome.error
+    )
+
+
+def failed_everywhere(fleet: Fleet, model: ModelRow) -> tuple[str, ...]:
+    if not model.spec.adapters or model.rollout is not None:
+        return ()
+    tried = [r.adapters for r in fleet.of(model.name, ReplicaState.STARTING, ReplicaState.READY)]
+    return tuple(
+        name
+        for name, source in model.spec.adapters.items()
+        if tried
+        and all(name in has and has[name].error and has[name].source == source for has in tried)
     )
 
 

@@ -6,7 +6,7 @@ from sqlalchemy import Connection
 
 from stoker.control.fleet import Fleet
 from stoker.control.parts import Parts
-from stoker.spec.errors import BadInput, StokerError
+from stoker.spec.errors import BadInput, Unavailable
 from stoker.spec.model import ModelSpec
 from stoker.spec.progress import Cancelled, Progress, Step
 from stoker.spec.release import Release
@@ -41,7 +41,9 @@ class Preparing:
             fleet.write(partial(_adopt, model=model, release=outcome.value, now=fleet.now))
         elif error := outcome.error:
             setback.failures += 1
-            setback.last, setback.error, setback.permanent = fleet.now, error, _is_mistake(error)
+            setback.last, setback.error = fleet.now, error
+            # A wrong spec, a full disk or a missing variable stays so until someone acts.
+            setback.permanent = not isinstance(error, Unavailable)
             fleet.note(model, f"Could not be prepared: {error.message}", "error")
 
     async def _prepare(self, name: str, spec: ModelSpec) -> Release | None:
@@ -63,11 +65,6 @@ class Preparing:
         if room.fits == "never":
             raise BadInput(room.reason, code="never_fits", param="resources")
         return release
-
-
-def _is_mistake(error: StokerError) -> bool:
-    """Whether the spec is at fault, so that trying it again would change nothing."""
-    return error.status in (400, 401, 403, 404, 409, 413, 501)
 
 
 def _adopt(conn: Connection, model: ModelRow, release: Release, now: float) -> None:

@@ -38,6 +38,7 @@ def _model(fleet: Fleet, model: ModelRow) -> ModelEntry:
         min_replicas=spec.replicas.min,
         created=int(model.created),
         refusal=_refusal(fleet, model),
+        failed_adapters=adapters.failed_everywhere(fleet, model),
     )
 
 

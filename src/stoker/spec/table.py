@@ -62,6 +62,8 @@ class ModelEntry(Struct, frozen=True):
     created: int = 0
     # Why no replica is on its way. While this is None, requests wait for one.
     refusal: str | None = None
+    # Adapters that every replica has tried and none could load. Their requests do not wait.
+    failed_adapters: tuple[str, ...] = ()
 
 
 class Table(Struct, frozen=True):

@@ -166,6 +166,8 @@ class Generation:
             # vLLM then gives the whole prompt back as output.
             text = decoder.decode(b"".join(language.PIECES[token] for token in self.prompt))
         async with engine.seats:
+            # A frozen vLLM counts no prompt either.
+            await engine.working()
             engine.counts["prompt_tokens"] += len(self.prompt)
             if knobs.first_token_delay:
                 await asyncio.sleep(knobs.first_token_delay)
