@@ -47,7 +47,9 @@ def _allow_short_forms(fields: dict[str, Any]) -> None:
 
 
 def _or(field: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
-    notes = {key: field.pop(key) for key in ("description", "default") if key in field}
+    notes: dict[str, Any] = {
+        key: field.pop(key) for key in ("description", "default") if key in field
+    }
     return {**notes, "anyOf": [field, other]}
 
 

@@ -91,8 +91,8 @@ async def _counts(ask: Asker, route: str) -> None:
     plain = (await ask.post(route, body)).get("usage")
     events = await ask.events(route, {**body, "stream_options": {"include_usage": True}})
     streamed = next((event["usage"] for event in reversed(events) if event.get("usage")), None)
-    require(plain and streamed, "A plain or a streamed reply has no usage.")
-    for usage in (plain, streamed):
+    for usage in (plain, streamed or {}):
+        require(usage, "A plain or a streamed reply has no usage.")
         made = usage["completion_tokens"]
         require(0 < made <= body["max_tokens"], f"Usage counts {made} of 8 allowed tokens.")
         require(usage["total_tokens"] == usage["prompt_tokens"] + made, "Usage does not add up.")

@@ -1,0 +1,143 @@
+"""What stages 1 to 3 catch, before any client meets the candidate."""
+
+import json
+
+import pytest
+
+from tests.support.fake_engine import FakeEngine, fake_adapter, fake_command, fake_weights
+from tests.support.rollouts import PACE, failed, passed, stages
+
+pytestmark = pytest.mark.slow
+
+CHAT = "/v1/chat/completions"
+TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
+
+
+def test_unknown_flag_stops_the_upgrade_before_any_engine_starts(model):
+    model.old.set(extra_flags=["override-attention-dtype"])
+    model.serve(args={"override-attention-dtype": "float32"})
+    rollout = model.upgrade()
+    assert (rollout.state, stages(rollout)) == ("rejected", "prepare!")
+    assert "--override-attention-dtype" in rollout.reasons[0]
+    assert model.starts == 1
+
+    rollout = model.upgrade(unset=["override_attention_dtype"], args={"seed": 7}, check_only=True)
+    assert rollout.state == "passed"
+    changed = {change.field: change.after for change in rollout.changes}
+    assert (changed["args.override-attention-dtype"], changed["args.seed"]) == (None, 7)
+
+
+def test_renamed_flag_is_translated_and_shown(model):
+    model.old.set(extra_flags=["task"])
+    rollout = model.serve(args={"task": "generate"}).upgrade(check_only=True)
+    assert rollout.ok
+    assert any("--task" in note and "--runner" in note for note in rollout.notes)
+
+
+def test_candidate_that_does_not_start_is_rejected_with_the_cause_from_its_log(model):
+    model.new.set(fail_start="RuntimeError: no kernel for this device")
+    with model.serve().load():
+        rollout = model.upgrade(force=True)
+    assert (rollout.state, stages(rollout)) == ("rejected", "prepare start! undo")
+    assert "no kernel for this device" in rollout.reasons[0]
+    assert model.settle()["state"] == "ready"
+
+
+@pytest.mark.parametrize(
+    ("args", "check"),
+    [
+        ({"load-format": "dummy"}, "log-probabilities"),
+        ({"chat-template": "{{ messages | length }}"}, f"user's message on {CHAT}"),
+    ],
+)
+def test_healthy_engine_that_answers_worse_is_rejected_unseen(model, args, check):
+    with model.serve().load():
+        rollout = model.upgrade(args=args)
+    assert (rollout.state, stages(rollout)) == ("rejected", "prepare start check! undo")
+    assert check in failed(rollout)
+    assert model.view["spec"]["args"] == {}
+    assert model.new.engines() == []
+
+
+def test_dropped_field_is_named_once_clients_use_it(model):
+    model.new.set(lacks_fields=["min_p"])
+    assert model.serve().upgrade(check_only=True).ok
+    model.use(min_p=0.1)
+    rollout = model.upgrade()
+    assert failed(rollout) == {"request fields"}
+    assert f"`min_p` on {CHAT}" in rollout.reasons[0]
+
+
+def test_each_used_route_and_feature_is_exercised(model, tmp_path):
+    model.old.set(extra_fields=["guided_regex"])
+    model.serve(adapters={f"{model.name}-sql": str(fake_adapter(tmp_path / "a"))})
+    model.use(guided_regex="a+", logprobs=True, n=2)
+    model.use(tools=[TOOL], response_format={"type": "json_object"})
+    model.use("/v1/responses", input="Hi", tools=[{"type": "function", **TOOL["function"]}])
+    model.use("/tokenize", prompt="Hi")
+    rollout = model.upgrade(check_only=True)
+    assert rollout.ok, rollout.reasons
+    features = "streaming", "usage", "stop strings", "structured output", "JSON schema", "tools"
+    assert passed(rollout) >= {
+        *(f"{name} on {CHAT}" for name in (*features, "forced tool call", "logprobs")),
+        "streaming on /v1/responses",
+        "forced tool call on /v1/responses",
+        "/tokenize",
+        f"log-probabilities of adapter {model.name}-sql",
+    }
+
+    model.new.set(lacks_routes=["/v1/responses"], lacks_fields=["tools"])
+    rollout = model.upgrade(check_only=True)
+    assert failed(rollout) >= {"/v1/responses", f"forced tool call on {CHAT}", "request fields"}
+
+
+def test_other_weights_are_judged_by_how_well_they_predict(model, tmp_path):
+    model.serve()
+    worse = model.change(source=str(fake_weights(tmp_path / "worse", seed=1, loss=6)))
+    assert "log-probabilities" in failed(worse)
+    other = model.change(source=str(fake_weights(tmp_path / "other", seed=2)))
+    assert other.state == "promoted", other.reasons
+    scores = next(check for check in other.checks if check.name == "log-probabilities")
+    assert scores.figures["drift"] > 0.5
+
+
+def test_same_weights_must_give_the_same_numbers(model):
+    model.new.set(seed=1)
+    assert "log-probabilities" in failed(model.serve().upgrade())
+
+
+@pytest.mark.parametrize(("task", "check"), [("embed", "embeddings"), ("score", "relevance")])
+def test_models_that_generate_nothing_are_compared_by_their_numbers(model, task, check):
+    model.serve(task)
+    assert failed(model.upgrade(args={"load-format": "dummy"})) == {check}
+    assert check in passed(model.upgrade(check_only=True))
+
+
+def test_specs_own_checks_must_hold(model):
+    model.new.set(answers={"capital of France": " Lyon."})
+    model.serve(checks=[{"prompt": "What is the capital of France?", "matches": "Paris"}])
+    rollout = model.upgrade()
+    assert "the spec's checks" in failed(rollout)
+    assert "Lyon" in " ".join(rollout.reasons)
+
+
+def test_check_only_prints_a_report_and_changes_nothing(model):
+    before = model.serve().view["release"]
+    command = "upgrade", model.name, "--engine", model.new, "--check-only"
+    good = json.loads(model.server.run(*command).stdout)
+    bad = model.server.run(*command, "--", "--load-format", "dummy", check=False)
+    assert (good["state"], json.loads(bad.stdout)["state"]) == ("passed", "rejected")
+    assert bad.returncode != 0
+    assert model.view["release"] == before
+    assert model.new.engines() == []
+
+
+def test_commands_and_addresses_take_the_same_road(model):
+    model.fields = {"command": fake_command(**PACE), "upstream_model": "model"}
+    model.deploy(**model.fields)
+    assert "log-probabilities" in failed(model.change(command=fake_command(nonsense=True)))
+    with FakeEngine(**PACE) as one, FakeEngine(**PACE) as two, model.load():
+        rollout = model.change(command=None, urls=[one.url, two.url])
+        assert rollout.state == "promoted", rollout.reasons
+        assert len(model.ready) == 2
+        assert model.change().state == "promoted"
