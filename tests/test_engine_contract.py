@@ -33,20 +33,15 @@ class Engine(httpx.Client):
 @pytest.fixture(scope="module", params=["fake", pytest.param("vllm", marks=pytest.mark.real)])
 def engine(request):
     if request.param == "fake":
-        fake = FakeEngine(names=["chat"], task="generate", token_rate=2000)
+        fake = FakeEngine(names=["chat"], task="generate", token_rate=2000, parses_output=True)
         with fake, Engine(base_url=fake.url, verify=False) as client:
             yield client
         return
     real = request.getfixturevalue("real")
     process = psutil.Process(until(lambda: real.replicas("chat"), timeout=300)[0]["pid"])
-    socket = next(c.laddr for c in process.net_connections("unix") if c.laddr)
-    key = process.environ().get("VLLM_API_KEY")
-    with Engine(
-        base_url="http://localhost",
-        transport=httpx.HTTPTransport(uds=socket),
-        headers={"Authorization": f"Bearer {key}"},
-        timeout=300,
-    ) as client:
+    words = process.cmdline()
+    transport = httpx.HTTPTransport(uds=words[words.index("--uds") + 1])
+    with Engine(base_url="http://localhost", transport=transport, timeout=300) as client:
         yield client
 
 
@@ -110,7 +105,7 @@ def test_token_ids_run_ahead_of_text_that_a_stop_string_holds_back(engine):
     stop = uncut[14:26]
     events = engine.events(CHAT, **ASK, max_tokens=12, stop=[stop], return_token_ids=True)
     first = choices(events)[1]
-    assert (first["delta"]["content"], len(first["token_ids"])) == ("", 1)
+    assert (first["delta"], len(first["token_ids"])) == ({}, 1)
     assert said(events) == uncut[:14]
     assert (choices(events)[-1]["finish_reason"], choices(events)[-1]["stop_reason"]) == (
         "stop",
@@ -148,6 +143,12 @@ def test_a_prompt_is_scored_by_echo_and_by_prompt_logprobs(engine):
     places = zip(tokens[1:], scored["prompt_logprobs"][1:], strict=True)
     logprobs = [place[str(token)]["logprob"] for token, place in places]
     assert logprobs == pytest.approx(echoed["logprobs"]["token_logprobs"][1:], abs=1e-3)
+
+
+def test_asking_for_token_ids_blanks_the_echo(engine):
+    body = {"prompt": "Hello there", "max_tokens": 1, "temperature": 0, "echo": True}
+    assert choices(engine.events(TEXT, **body))[0]["text"].startswith("Hello there")
+    assert "Hello" not in choices(engine.events(TEXT, **body, return_token_ids=True))[0]["text"]
 
 
 def test_chat_logprobs_list_the_likeliest_tokens_first(engine):

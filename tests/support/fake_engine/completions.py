@@ -142,8 +142,12 @@ async def _chat_chunks(engine, body, generations):
             delta = {"content": None, "tool_calls": [call]}
         elif step.channel == "reasoning":
             delta = {engine.knobs.reasoning_field: step.text}
-        else:
+        elif step.text or not engine.knobs.parses_output:
             delta = {"content": step.text}
+        elif with_ids or step.finish:
+            delta = {}
+        else:
+            continue
         choice = {
             "index": index,
             "delta": delta,

@@ -16,6 +16,7 @@ class Knobs(Struct, forbid_unknown_fields=True):
     extra_fields: list[str] = []  # listed in /openapi.json; guided_* are then honoured
     lacks_routes: list[str] = []
     tools: bool = True
+    parses_output: bool = False  # a token with no text then has an empty delta, or no event
     lora: bool = True
     sleep_mode: bool = True
     token_details: bool = False

@@ -62,7 +62,7 @@ def _configure(knobs, model, flags):
     knobs.max_model_len = int(length) if length.isdigit() else config["max_position_embeddings"]
     knobs.max_num_seqs = int(value("max-num-seqs", 0)) or knobs.max_num_seqs
     knobs.nonsense |= value("load-format") == "dummy"
-    knobs.tools = "tool-call-parser" in flags
+    knobs.tools = knobs.parses_output = "tool-call-parser" in flags
     knobs.lora = switched_on("VLLM_ALLOW_RUNTIME_LORA_UPDATING") and "enable-lora" in flags
     knobs.sleep_mode = switched_on("VLLM_SERVER_DEV_MODE")
     knobs.token_details = "enable-prompt-tokens-details" in flags
