@@ -10,7 +10,7 @@ from stoker.control.fleet import Fleet
 from stoker.control.parts import Parts
 from stoker.spec.lifecycles import ReplicaState
 from stoker.spec.progress import Step
-from stoker.store import events, models, releases
+from stoker.store import events, features, models, releases
 from stoker.store.models import ModelRow
 
 _R = ReplicaState
@@ -101,4 +101,5 @@ def _remove(conn: Connection, model: ModelRow, now: float) -> None:
     current = models.find(conn, model.name)
     if current and current.desire == "delete":
         models.remove(conn, model.name)
+        features.forget(conn, model.name)
         events.add(conn, now, "Deleted", model=model.name)
