@@ -21,9 +21,9 @@ class Replica:
 
 
 class Fleet:
-    def __init__(self, names, kind=Replica):
+    def __init__(self, names, kind=Replica, alone=False):
         self.replicas = [kind(f"r{name}") for name in names]
-        self.router = Router()
+        self.router = Router(alone=alone)
         self.router.update(self.replicas)
         self.in_flight = 0
 
@@ -88,6 +88,16 @@ def test_conversations_behind_one_system_prompt_spread_and_stay_put():
     turns = [[fleet.send(chat(system, f"{n}?", turn)) for n in range(200)] for turn in range(3)]
     assert turns[0] == turns[1] == turns[2]
     assert min(Counter(turns[0])[replica.id] for replica in fleet.replicas) >= 30
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_busy_gateway_that_is_alone_deals_documents_out_evenly(seed):
+    fleet = Fleet(range(2), alone=True)
+    fleet.send(chat("", "?"), hold=True)
+    documents = [text(100 * seed + number, 3000) for number in range(16)]
+    homes = [[fleet.send(chat(document, f"{n}?")) for document in documents] for n in range(3)]
+    assert homes[0] == homes[1] == homes[2]
+    assert max(Counter(homes[0]).values()) <= 9
 
 
 def test_a_prefix_that_is_no_longer_popular_returns_to_one_replica():

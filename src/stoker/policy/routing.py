@@ -70,7 +70,11 @@ class _Member(Generic[T]):
 class Router(Generic[T]):
     """Hashing decides, so that gateways agree; what one gateway has seen only corrects it."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, alone: bool = False) -> None:
+        """A gateway that is `alone` has nobody to agree with, and evens out what hashing does."""
+        self._alone = alone
+        # By home, the hash that stands for it.
+        self._placed = Recent[int](0)
         self._by_id: dict[str, _Member[T]] = {}
         self._members: list[_Member[T]] = []
         self._seats: array[int] | None = None
@@ -92,7 +96,7 @@ class Router(Generic[T]):
         if before.keys() != self._by_id.keys() and (count := len(self._members)):
             self._seats = None
             self._popularity.resize(count)
-            self._turns.size = 4096 + 32 * count
+            self._turns.size = self._placed.size = 4096 + 32 * count
             # In standard deviations, how far chance alone puts the busiest replica above the mean.
             self._luck = math.sqrt(2 * math.log(count) * (1 - 1 / count))
 
@@ -124,6 +128,10 @@ class Router(Generic[T]):
                     self._turns.put(conversation, (last[0], length))
                     return member.target
             home = self._popularity.home(affinity, last is None, mean >= 1)
+            if self._alone:
+                placed = self._placed.get(home) or (self._place(home) if in_flight else home)
+                self._placed.put(home, placed)
+                home = placed
         target = self._hashed(affinity, home, mean, limit, avoid) or self._emptiest(limit, avoid)
         if target is not None and not affinity.sticky:
             self._turns.put(conversation, (target.id, length))
@@ -133,14 +141,9 @@ class Router(Generic[T]):
         self, affinity: Affinity, home: int, mean: float, limit: int, avoid: Container[T]
     ) -> T | None:
         """The first of a home's own replicas that accepts the request."""
-        seats = self._seats
-        if seats is None:
-            seats = self._seats = seat(list(self._by_id))
         probe, rank = home, affinity.conversation
         for _ in _CHOICES:
-            while (index := seats[probe % SEATS]) == EMPTY:
-                probe = digest(b"next", probe)
-            member = self._members[index]
+            member, probe = self._seated(probe)
             load = member.target.in_flight
             if affinity.sticky:
                 fits, tolerated = load < self._bound(mean) + _STICKY, math.inf
@@ -161,6 +164,25 @@ class Router(Generic[T]):
                 return member.target
             probe, rank = digest(b"next", probe), digest(b"next", rank)
         return None
+
+    def _place(self, home: int) -> int:
+        """A prefix that no replica has may go anywhere: to the less used of two, then."""
+        first, probe = self._seated(home)
+        for _ in _CHOICES:
+            second, probe = self._seated(digest(b"next", probe))
+            if second is not first:
+                other = max(second.debt + second.settled, self._allowance - _CREDIT)
+                return probe if first.debt + first.settled > other + 0.5 else home
+        return home
+
+    def _seated(self, probe: int) -> tuple[_Member[T], int]:
+        """The replica that a hash selects, and the hash that found its seat."""
+        seats = self._seats
+        if seats is None:
+            seats = self._seats = seat(list(self._by_id))
+        while (index := seats[probe % SEATS]) == EMPTY:
+            probe = digest(b"next", probe)
+        return self._members[index], probe
 
     def _bound(self, mean: float, slack: int = 1) -> float:
         """The load that is more than chance alone would give the busiest replica."""
