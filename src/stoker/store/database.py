@@ -76,9 +76,13 @@ class Database:
     def lead(self, epoch: int) -> Iterator[Connection]:
         """A write that only the controller of the newest epoch may make."""
         with self.write() as conn:
-            if conn.scalar(sa.select(leader.c.epoch)) != epoch:
-                raise Deposed("Another controller has taken the lead.")
+            self.require_lead(conn, epoch)
             yield conn
+
+    @staticmethod
+    def require_lead(conn: Connection, epoch: int) -> None:
+        if conn.scalar(sa.select(leader.c.epoch)) != epoch:
+            raise Deposed("Another controller has taken the lead.")
 
     def on_change(self, listener: Callable[[], None]) -> Callable[[], None]:
         """Call `listener`, on any thread, at each `changed()`. Returns what undoes this."""
