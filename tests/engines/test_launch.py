@@ -100,6 +100,11 @@ def test_ranks_are_bound_to_their_own_cores_and_shared_cores_to_none(release, st
     assert start(two).env["VLLM_CPU_OMP_THREADS_BIND"] == "nobind"
 
 
+def test_a_candidate_without_cores_of_its_own_gets_as_many_threads(release, start):
+    pinned, sharing = (start(release(), slot=s).env for s in (Slot((0, 1, 2)), Slot(wanted=3)))
+    assert pinned["OMP_NUM_THREADS"] == sharing["OMP_NUM_THREADS"] == "2"
+
+
 def test_a_pipeline_of_cpus_never_runs_eagerly(release, start):
     plan = start(release(args={"pipeline-parallel-size": 2, "enforce-eager": True}))
     assert "--enforce-eager" not in plan.argv

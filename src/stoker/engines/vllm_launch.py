@@ -107,7 +107,7 @@ def _common(release: Release, site: Site, args: Flags) -> dict[str, str]:
 
 def threads(site: Site, ranks: int) -> int:
     """Compute threads for each rank. Spinning threads that share a core stall one another."""
-    cores = len(site.slot.cores) or len(site.hardware.cores) // 2
+    cores = len(site.slot.cores) or site.slot.wanted or len(site.hardware.cores) // 2
     return max(1, (cores - 1) // ranks)
 
 
@@ -132,6 +132,8 @@ def _on_cpus(release: Release, site: Site, args: Flags, own: dict[str, str]) -> 
     else:
         # Unpinned replicas would all bind to the first core.
         env |= {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": str(count)}
+        # As vLLM sets it when it binds. At the default, idle threads spin for 200 ms.
+        env["KMP_BLOCKTIME"] = "5"
         if (
             release.needs.ranks == 1
             and args.setdefault("distributed-executor-backend", "uni") == "uni"
