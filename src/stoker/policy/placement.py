@@ -93,8 +93,9 @@ def place(needs: Needs, hardware: Hardware, free: Free, cores: int = 0) -> Slot 
         )
     # The fullest first, so that fractions leave whole GPUs for those that need them.
     gpus.sort(key=lambda gpu: free.gpus[gpu])
-    pinned = cores <= len(free.cores) and not hardware.quota
-    return Slot(tuple(free.cores[:cores]) if pinned else (), tuple(gpus[:count]), share)
+    if cores > len(free.cores) or hardware.quota:
+        return Slot((), tuple(gpus[:count]), share, wanted=cores)
+    return Slot(tuple(free.cores[:cores]), tuple(gpus[:count]), share)
 
 
 Amounts = Mapping[str, float]
@@ -138,6 +139,13 @@ def nodes_to_ask_for(needs: Needs, nodes: Sequence[Amounts]) -> int:
     """As `nodes_needed`, supposing that more nodes like these can be added."""
     fitting = (n for n in _splits(needs) if any(_holds(node, bundle(needs, n)) for node in nodes))
     return nodes_needed(needs, nodes) or next(fitting, 1)
+
+
+def fits_now(needs: Needs, nodes: Sequence[Amounts], free: Sequence[Amounts]) -> bool:
+    """A replica that one node could hold waits for one, and does not spread over what is left."""
+    parts = nodes_to_ask_for(needs, nodes)
+    part = bundle(needs, parts)
+    return sum(_holds(node, part) for node in free) >= parts
 
 
 def shortfall(needs: Needs, nodes: Sequence[Amounts]) -> str:

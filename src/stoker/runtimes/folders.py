@@ -4,16 +4,19 @@ import hashlib
 import os
 import shutil
 import stat
+import time
 from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from stoker.runtimes.keeper.protocol import read_state
 from stoker.spec.errors import SetupError
 
 SOCKET = "engine.sock"
 LONGEST_SOCKET_PATH = 107
 KEPT_LOGS = 200
+_DAY = 86_400
 
 
 def private_temporary() -> Path:
@@ -39,17 +42,29 @@ class Folders:
 
     def create(self, replica: str) -> Path:
         """Make an empty state folder, and return the engine's own, where a socket will fit."""
-        state = self.state(replica)
-        scratch = state / "engine"
-        if len(os.fsencode(scratch / SOCKET)) > LONGEST_SOCKET_PATH:
-            scratch = private_temporary() / hashlib.sha256(os.fsencode(state)).hexdigest()[:24]
-        for folder in (state, scratch):
-            shutil.rmtree(folder, ignore_errors=True)
+        self.discard(replica)
+        scratch = self._scratch(replica)
+        for folder in (self.state(replica), scratch):
             folder.mkdir(mode=0o700, parents=True)
         return scratch
 
     def discard(self, replica: str) -> None:
-        shutil.rmtree(self.state(replica), ignore_errors=True)
+        for folder in (self._scratch(replica), self.state(replica)):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def discard_abandoned(self) -> None:
+        """Where nobody adopts, clear what keepers left whose owners died long ago."""
+        for folder in self.run.glob("*"):
+            with suppress(OSError):
+                state = read_state(folder)
+                if time.time() - folder.stat().st_mtime > _DAY and (not state or "ended" in state):
+                    self.discard(folder.name)
+
+    def _scratch(self, replica: str) -> Path:
+        near = self.state(replica) / "engine"
+        if len(os.fsencode(near / SOCKET)) <= LONGEST_SOCKET_PATH:
+            return near
+        return private_temporary() / hashlib.sha256(os.fsencode(near)).hexdigest()[:24]
 
     def prune_logs(self, live: Container[str]) -> None:
         """An engine that fails at every start must not fill the disk with logs."""

@@ -9,12 +9,15 @@ import sys
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from stoker.runtimes.keeper import leftovers, protocol, tree
 from stoker.runtimes.keeper.protocol import Plan, State
+from stoker.runtimes.threads import lengthy
 from stoker.spec.errors import Conflict, SetupError, Unavailable
+from stoker.spec.progress import Progress
 
 ANSWER_WITHIN = 10.0
 _PROGRAM = Path(protocol.__file__).with_name("__main__.py")
@@ -41,7 +44,7 @@ class Link:
         reader, writer = await asyncio.open_unix_connection(sock=ours)
         try:
             with theirs:
-                await asyncio.to_thread(_start_keeper, folder, theirs, locks)
+                await lengthy(partial(_start_keeper, folder, theirs, locks), Progress())
             writer.write(protocol.encode(plan))
             answer = json.loads(await reader.readline() or '{"error": "it ended at once"}')
             if "error" in answer:

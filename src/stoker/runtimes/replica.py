@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,6 +26,7 @@ from stoker.runtimes.threads import lengthy
 from stoker.spec.errors import StokerError, Unavailable
 from stoker.spec.hardware import Hardware, Slot
 from stoker.spec.progress import Cancelled, Progress, Step
+from stoker.spec.release import Release
 from stoker.spec.settings import Settings
 from stoker.spec.table import Endpoint
 
@@ -88,6 +90,7 @@ class Replica:
         self.note = Note(slot, self._order.release.needs.memory)
         self.wait("Starting")
         self._life = asyncio.create_task(self._live(self._order, locks, span))
+        self._life.add_done_callback(lambda _: locks.close())
 
     async def adopt(self, link: Link) -> None:
         self._link = link
@@ -118,16 +121,18 @@ class Replica:
             self._exit(reason)
 
     async def rest(self) -> None:
-        if self.note.sleeps:
-            await calls.sleep(self._endpoint())
-        else:
-            await self._running().ask("freeze", self._node.epoch)
+        link = self._running()
+        if not self.note.sleeps:
+            await link.ask("freeze", self._node.epoch)
+        elif self.seen.endpoint:  # The other ranks do as the first tells them.
+            await calls.sleep(self.seen.endpoint)
 
     async def wake(self) -> None:
-        if self.note.sleeps:
-            await calls.wake(self._endpoint())
-        else:
-            await self._running().ask("thaw", self._node.epoch)
+        link = self._running()
+        if not self.note.sleeps:
+            await link.ask("thaw", self._node.epoch)
+        elif self.seen.endpoint:
+            await calls.wake(self.seen.endpoint)
 
     async def cpu_seconds(self) -> float | None:
         if self._link and self.seen.phase == "running":
@@ -153,11 +158,6 @@ class Replica:
         if self._link is None or self.seen.phase != "running":
             raise Unavailable(f"Replica {self.id} is not running.")
         return self._link
-
-    def _endpoint(self) -> Endpoint:
-        self._running()
-        assert self.seen.endpoint is not None
-        return self.seen.endpoint
 
     def _show(self, step: Step) -> None:
         if self.seen.phase == "pending":
@@ -222,7 +222,10 @@ class Replica:
         if endpoint and node.host and endpoint.token is None:
             target = urlsplit(endpoint.address).port
             assert target is not None
-            relay = Relay(host=node.host, port=locks.take_port(), target=target, token=order.token)
+            key = os.environ.get(endpoint.token_env or "")
+            relay = Relay(
+                host=node.host, port=locks.take_port(), target=target, token=order.token, key=key
+            )
             host = f"[{node.host}]" if ":" in node.host else node.host
             endpoint = Endpoint(f"http://{host}:{relay['port']}", order.token)
         self.note = msgspec.structs.replace(
@@ -235,7 +238,7 @@ class Replica:
             epoch=node.epoch,
             grace=node.grace,
             argv=list(command.argv),
-            env=command.env,
+            env=command.env | _devices(order.release, self.note.slot),
             cwd=str(command.cwd),
             cores=list(self.note.slot.cores),
             locks=locks.names,
@@ -262,3 +265,13 @@ class Replica:
             span=span,
             media_domains=node.settings.media_domains,
         )
+
+
+def _devices(release: Release, slot: Slot) -> dict[str, str]:
+    """A command that asks for no GPU may still use one. A model's own `env` has the last word."""
+    if "CUDA_VISIBLE_DEVICES" in release.recipe.env or (
+        release.kind == "command" and not slot.gpus
+    ):
+        return {}
+    # NVML, which gave the numbers, counts in this order. CUDA by default does not.
+    return {"CUDA_VISIBLE_DEVICES": ",".join(slot.gpus), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}

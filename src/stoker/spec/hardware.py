@@ -28,3 +28,5 @@ class Slot(Struct, frozen=True):
     cores: tuple[int, ...] = ()
     gpus: tuple[str, ...] = ()
     gpu_share: float = 1.0
+    # How many cores it would have had, where it could not be pinned.
+    wanted: int = 0

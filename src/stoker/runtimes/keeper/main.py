@@ -213,7 +213,7 @@ def main() -> None:
         if guard := plan["relay"]:
             from . import relay
 
-            listener = relay.listen(guard)
+            listener = relay.bind(guard)
         keeper = Keeper(Path(sys.argv[1]), plan, owner)
     except OSError as error:
         owner.sendall(protocol.encode({"error": str(error)}))

@@ -21,6 +21,8 @@ class Relay(TypedDict):
     port: int
     target: int
     token: str
+    # The engine's own key, sent in the token's place.
+    key: str | None
 
 
 class Plan(TypedDict):

@@ -1,7 +1,6 @@
 """Asks for the replica's token in front of an engine that cannot ask for it itself.
 
-A connection's first request must carry the token. The peer has then shown that it knows it, and
-the bytes are passed on untouched in both directions.
+Only the head of each request is read. Bodies and replies are passed on untouched.
 """
 
 import contextlib
@@ -17,27 +16,44 @@ LONGEST_HEAD = 64 << 10
 # Seconds for a first request. Connections without one are also limited in number.
 PATIENCE = 30
 MOST_UNPROVEN = 4096
-REFUSAL = (
-    b"HTTP/1.1 401 Unauthorized\r\nwww-authenticate: Bearer\r\n"
-    b"content-length: 0\r\nconnection: close\r\n\r\n"
-)
 
 
-def listen(relay: Relay) -> socket.socket:
-    family = socket.AF_INET6 if ":" in relay["host"] else socket.AF_INET
-    return socket.create_server((relay["host"], relay["port"]), family=family, backlog=2048)
+class _Refused(Exception):
+    """Its text is the status."""
+
+
+def bind(relay: Relay) -> socket.socket:
+    listener = socket.socket(socket.AF_INET6 if ":" in relay["host"] else socket.AF_INET)
+    listener.bind((relay["host"], relay["port"]))
+    return listener
+
+
+def _await_engine(port: int) -> None:
+    while True:
+        with socket.socket() as probe:
+            if probe.connect_ex(("127.0.0.1", port)) == 0:
+                return
+        time.sleep(0.05)
 
 
 def serve(listener: socket.socket, relay: Relay) -> None:
     threading.Thread(target=_Relay(listener, relay).run, daemon=True).start()
 
 
-def _carries(head: bytes, token: bytes) -> bool:
-    for line in head.partition(b"\r\n\r\n")[0].split(b"\r\n")[1:]:
-        name, _, value = line.partition(b":")
-        if name.lower() == b"authorization":
-            return hmac.compare_digest(value.strip(), b"Bearer " + token)
-    return False
+def _check(head: bytes, relay: Relay) -> tuple[bytes, int]:
+    """The head to pass on, without the token, and the length of the body that follows it."""
+    first, *lines = head.split(b"\r\n")
+    fields = {name.lower(): value.strip() for name, _, value in (x.partition(b":") for x in lines)}
+    expected = f"Bearer {relay['token']}".encode()
+    if not hmac.compare_digest(fields.get(b"authorization", b""), expected):
+        raise _Refused("401 Unauthorized")
+    length = fields.get(b"content-length", b"0")
+    if b"transfer-encoding" in fields or not length.isdigit() or len(length) > 18:
+        raise _Refused("411 Length Required")
+    kept = [line for line in lines if not line.lower().startswith(b"authorization:")]
+    if relay["key"]:
+        kept.append(f"authorization: Bearer {relay['key']}".encode())
+    return b"\r\n".join([first, *kept, b"", b""]), int(length)
 
 
 class _End:
@@ -51,20 +67,45 @@ class _End:
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
         self.socket = sock
         self.peer: _End | None = None
-        self.head = b""
         self.unsent = b""
         self.events = 0
+
+
+class _Client(_End):
+    def __init__(self, sock: socket.socket) -> None:
+        super().__init__(sock)
+        self._head = b""
+        self._body_left = 0
+
+    def sift(self, data: bytes, relay: Relay) -> bytes:
+        """The part of what has arrived that may go to the engine."""
+        passed = b""
+        while data:
+            if self._body_left:
+                body, data = data[: self._body_left], data[self._body_left :]
+                self._body_left -= len(body)
+                passed += body
+                continue
+            self._head, complete, data = (self._head + data).partition(b"\r\n\r\n")
+            if len(self._head) > LONGEST_HEAD:
+                raise _Refused("431 Request Header Fields Too Large")
+            if complete:
+                head, self._body_left = _check(self._head, relay)
+                passed, self._head = passed + head, b""
+        return passed
 
 
 class _Relay:
     def __init__(self, listener: socket.socket, relay: Relay) -> None:
         self._listener = listener
-        self._target = ("127.0.0.1", relay["target"])
-        self._token = relay["token"].encode()
+        self._relay = relay
         self._selector = selectors.DefaultSelector()
         self._unproven: dict[_End, float] = {}
 
     def run(self) -> None:
+        # A refused connection is how a controller tells a starting engine from a broken one.
+        _await_engine(self._relay["target"])
+        self._listener.listen(2048)
         self._listener.setblocking(False)
         self._selector.register(self._listener, selectors.EVENT_READ)
         while True:
@@ -81,7 +122,7 @@ class _Relay:
 
     def _accept(self) -> None:
         try:
-            end = _End(self._listener.accept()[0])
+            end = _Client(self._listener.accept()[0])
         except OSError:
             time.sleep(0.01)  # Out of descriptors, the listener would stay ready and spin.
             return
@@ -98,30 +139,30 @@ class _Relay:
             pass
         except OSError:
             self._close(end)
+        except _Refused as refusal:
+            reply = f"HTTP/1.1 {refusal}\r\ncontent-length: 0\r\nconnection: close\r\n\r\n"
+            with contextlib.suppress(OSError):
+                end.socket.send(reply.encode())
+            self._close(end)
 
     def _receive(self, end: _End) -> None:
         data = end.socket.recv(1 << 18)
         if not data:
             self._close(end)
-        elif end.peer:
-            end.peer.unsent = data
-            self._flush(end.peer)
-        else:
-            end.head += data
-            if b"\r\n\r\n" in end.head or len(end.head) > LONGEST_HEAD:
-                self._admit(end)
-
-    def _admit(self, end: _End) -> None:
-        if not _carries(end.head, self._token):
-            end.socket.send(REFUSAL)
-            self._close(end)
             return
-        del self._unproven[end]
-        end.peer = engine = _End(socket.socket())
-        engine.peer, engine.unsent, end.head = end, end.head, b""
-        engine.socket.connect_ex(self._target)
-        self._watch(engine)
-        self._watch(end)
+        if isinstance(end, _Client):
+            data = end.sift(data, self._relay)
+        if data:
+            peer = end.peer or self._connect(end)
+            peer.unsent = data
+            self._flush(peer)
+
+    def _connect(self, client: _End) -> _End:
+        del self._unproven[client]
+        client.peer = engine = _End(socket.socket())
+        engine.peer = client
+        engine.socket.connect_ex(("127.0.0.1", self._relay["target"]))
+        return engine
 
     def _flush(self, end: _End) -> None:
         assert end.peer is not None

@@ -1,0 +1,289 @@
+"""One replica on a cluster: a placement group, with one actor for each node. They fail together."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import msgspec
+import ray
+from ray.exceptions import ActorUnavailableError, RayError
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from stoker.engines.site import Span
+from stoker.policy import placement
+from stoker.runtimes.base import Order, Seen
+from stoker.runtimes.folders import Folders
+from stoker.runtimes.keeper import logs
+from stoker.runtimes.ray import cluster
+from stoker.runtimes.ray.actors import Rank
+from stoker.runtimes.ray.cluster import Amounts, Reservation, answer
+from stoker.runtimes.ray.messages import Assignment, Context, Status
+from stoker.spec.errors import Conflict, SetupError, StokerError, Unavailable
+from stoker.spec.settings import Settings
+from stoker.spec.values import expand
+
+log = logging.getLogger(__name__)
+
+_RECONSIDER_EVERY = 3.0
+_STOPPED_EARLY = "The replica was stopped before it started"
+_RANK = ray.remote(Rank)
+
+
+@dataclass
+class Deployment:
+    """What the groups of one controller have in common."""
+
+    settings: Settings
+    folders: Folders
+    # Begins the name of each group and actor of this deployment.
+    prefix: str
+    epoch: int = 0
+
+
+class Group:
+    def __init__(self, id: str, deployment: Deployment) -> None:
+        self.id = id
+        self.seen = Seen("pending", detail="Waiting for the cluster")
+        self._handle: PlacementGroup | None = None
+        self.reservation: Reservation | None = None
+        # Set once every rank has said how it is.
+        self.heard = asyncio.Event()
+        self._deployment = deployment
+        self._name = deployment.prefix + id
+        self._log = logs.Writer(deployment.folders.log(id))
+        self._actors: list[Any] = []
+        self._ranks: dict[int, Seen] = {}
+        self._ending: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._life: asyncio.Task[None] | None = None
+
+    def launch(self, order: Order) -> None:
+        self._life = asyncio.create_task(self._live(order))
+
+    async def adopt(self, reservation: Reservation) -> None:
+        self.reservation = reservation
+        self._handle = await asyncio.to_thread(ray.util.get_placement_group, self._name)
+        for rank in range(len(reservation.bundles)):
+            try:
+                self._actors.append(await asyncio.to_thread(ray.get_actor, f"{self._name}/{rank}"))
+            except ValueError:
+                self._end("One of its nodes was lost while no controller was watching")
+        self._life = asyncio.create_task(self._live(None))
+
+    async def locate(self) -> None:
+        if handle := self._handle:
+            found = await asyncio.to_thread(cluster.reservation, handle)
+            if found.nodes and handle is self._handle:
+                self.reservation = found
+
+    def follow(self, order: Order) -> None:
+        """Its actors remember their order."""
+
+    def stop(self) -> None:
+        self._end("The engine was stopped" if self._ranks else _STOPPED_EARLY)
+
+    async def rest(self) -> None:
+        await self._ask("rest")
+
+    async def wake(self) -> None:
+        await self._ask("wake")
+
+    async def cpu_seconds(self) -> float | None:
+        with suppress(TimeoutError, Unavailable):
+            async with asyncio.timeout(_RECONSIDER_EVERY):
+                return sum(filter(None, await self._ask("cpu_seconds")))
+        return None
+
+    async def fetch_adapter(self, source: str) -> str:
+        folders = await self._ask("fetch_adapter", expand(source))
+        if len(set(folders)) > 1:
+            raise SetupError(
+                f"Every node of a replica must have an adapter at one path, and {source} is at "
+                f"{' and '.join(sorted(set(folders)))}. Give the nodes the same HF_HOME."
+            )
+        return str(folders[0])
+
+    async def close(self) -> None:
+        if self._life:
+            self._life.cancel()
+            await asyncio.wait([self._life])
+
+    def _end(self, reason: str) -> None:
+        if not self._ending.done():
+            self._ending.set_result(reason)
+
+    async def _ask(self, method: str, *args: object) -> list[Any]:
+        if self.seen.phase != "running":
+            raise Unavailable(f"Replica {self.id} is not running.")
+        epoch = self._deployment.epoch
+        calls = [getattr(actor, method).remote(epoch, *args) for actor in self._actors]
+        try:
+            return await asyncio.gather(*map(answer, calls))
+        except RayError as error:
+            raise Unavailable(f"Replica {self.id}: {cluster.why_dead(error)}") from error
+
+    async def _live(self, order: Order | None) -> None:
+        try:
+            if order:
+                await self._begin(order)
+            async with asyncio.TaskGroup() as tasks:
+                for rank, actor in enumerate(self._actors):
+                    tasks.create_task(self._watch(rank, actor))
+                    tasks.create_task(self._stop_in_the_end(actor))
+        except* Conflict:
+            log.warning("Replica %s now belongs to another controller", self.id)
+        else:
+            await self._release()
+            self.seen = Seen("exited", None, self.seen.node, self.seen.pid, self._ending.result())
+        self.heard.set()
+
+    async def _begin(self, order: Order) -> None:
+        try:
+            await self._reserve(order)
+            if not self._ending.done():
+                self.seen = Seen("pending", detail="Starting")
+                await asyncio.to_thread(self._create_actors)
+                # Should a node die now, Ray holds its actor back until it has found another.
+                up = asyncio.gather(*(actor.__ray_ready__.remote() for actor in self._actors))
+                if await self._before_the_end(up):
+                    await self._assign(order)
+                else:
+                    self._actors.clear()
+        except Conflict:
+            raise
+        except Exception as error:
+            known = isinstance(error, StokerError)
+            reason = str(error) if known else f"It could not be placed: {cluster.why_dead(error)}"
+            self._log.say(reason)
+            self._end(reason)
+
+    async def _reserve(self, order: Order) -> None:
+        """Wait for a placement group. While it is pending, Ray's autoscaler sees the demand."""
+        needs, bundles = order.release.needs, list[Amounts]()
+        while not self._ending.done():
+            nodes = list((await asyncio.to_thread(cluster.totals)).values())
+            parts = placement.nodes_to_ask_for(needs, nodes)
+            if parts != len(bundles):
+                # Nodes have come or gone, and the replica would now be split otherwise.
+                bundles = [placement.bundle(needs, parts)] * parts
+                ready = asyncio.ensure_future(await asyncio.to_thread(self._create_group, bundles))
+            if await self._before_the_end(ready, _RECONSIDER_EVERY):
+                await self.locate()
+                return
+            self.seen = Seen("pending", detail=f"Waiting. {placement.shortfall(needs, nodes)}")
+
+    async def _before_the_end(
+        self, work: asyncio.Future[Any], timeout: float | None = None
+    ) -> bool:
+        """Whether it is done. If not it is left to itself, and may fail unheard."""
+        await asyncio.wait([work, self._ending], timeout=timeout, return_when="FIRST_COMPLETED")
+        if work.done():
+            work.result()
+        else:
+            work.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return work.done()
+
+    def _create_group(self, bundles: list[Amounts]) -> Any:
+        if self._handle:
+            ray.util.remove_placement_group(self._handle)
+        self.reservation = None
+        strategy = "STRICT_SPREAD" if len(bundles) > 1 else "PACK"
+        self._handle = ray.util.placement_group(bundles, strategy, self._name, "detached")
+        return self._handle.ready()
+
+    def _create_actors(self) -> None:
+        assert self._handle
+        for rank, bundle in enumerate(self._handle.bundle_specs):
+            actor = _RANK.options(
+                name=f"{self._name}/{rank}",
+                lifetime="detached",
+                num_cpus=bundle.get("CPU", 0),
+                num_gpus=bundle.get("GPU", 0),
+                scheduling_strategy=PlacementGroupSchedulingStrategy(self._handle, rank),
+            )
+            self._actors.append(actor.remote(f"{self.id}.{rank}"))
+
+    async def _assign(self, order: Order) -> None:
+        context = Context.of(self._deployment.settings, order.release.recipe)
+        release = order.release.model_dump_json()
+        task = Assignment(order.replica, order.model, release, order.token, context)
+        tasks = [task]
+        if (nodes := len(self._actors)) > 1:
+            place = await answer(self._actors[0].meeting_point.remote(msgspec.json.encode(context)))
+            spans = (Span(rank, nodes, *place) for rank in range(nodes))
+            tasks = [msgspec.structs.replace(task, span=span) for span in spans]
+        calls = [
+            actor.start.remote(self._deployment.epoch, msgspec.json.encode(task))
+            for actor, task in zip(self._actors, tasks, strict=True)
+        ]
+        await asyncio.gather(*map(answer, calls))
+
+    async def _watch(self, rank: int, actor: Any) -> None:
+        """Follow one rank, and copy its log, until its tree is gone or Ray gives up its node."""
+        known, offset = None, None
+        while True:
+            try:
+                reply = await answer(actor.watch.remote(self._deployment.epoch, known, offset))
+            except ActorUnavailableError:
+                await asyncio.sleep(1)
+                continue
+            except Conflict:
+                raise
+            except (RayError, StokerError) as error:
+                where = f" on {self._ranks[rank].node}" if rank in self._ranks else ""
+                reason = f"Ray lost its process{where}: {cluster.why_dead(error)}"
+                self._log.say(reason)
+                self._end(reason)
+                return
+            status = msgspec.json.decode(reply, type=Status)
+            known, offset = msgspec.json.encode(status.seen), status.offset
+            self._copy(rank, status.log)
+            if status.seen is None:
+                self._end(_STOPPED_EARLY)
+                return
+            self._hear(rank, status.seen)
+            if status.seen.phase == "exited" and len(status.log) < logs.LONGEST_READ:
+                return
+
+    def _copy(self, rank: int, text: bytes) -> None:
+        if rank:
+            text = b"".join(b"[rank%d]: %b\n" % (rank, line) for line in text.splitlines())
+        if text:
+            self._log.write(text)
+
+    def _hear(self, rank: int, seen: Seen) -> None:
+        self._ranks[rank] = seen
+        if seen.phase == "exited":
+            self._end(f"On {seen.node} (rank {rank}): {seen.detail}" if rank else seen.detail)
+        if len(self._ranks) < len(self._actors):
+            return
+        self.heard.set()
+        if not self._ending.done():
+            head = self._ranks[0]
+            slowest = next((each for each in self._ranks.values() if each.phase == "pending"), None)
+            self.seen = replace(slowest, node=head.node) if slowest else head
+
+    async def _stop_in_the_end(self, actor: Any) -> None:
+        await asyncio.shield(self._ending)
+        while True:
+            try:
+                return await answer(actor.stop.remote(self._deployment.epoch))
+            except ActorUnavailableError:
+                await asyncio.sleep(1)
+            except RayError:
+                return None
+
+    async def _release(self) -> None:
+        calls = [answer(actor.retire.remote(self._deployment.epoch)) for actor in self._actors]
+        await asyncio.gather(*calls, return_exceptions=True)
+        while self._handle:
+            try:
+                # This also ends the group's actors.
+                await asyncio.to_thread(ray.util.remove_placement_group, self._handle)
+            except RayError as error:
+                log.warning("Cannot yet give back the nodes of %s: %s", self.id, error)
+                await asyncio.sleep(_RECONSIDER_EVERY)
+            else:
+                self._handle = self.reservation = None
