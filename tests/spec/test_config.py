@@ -112,6 +112,8 @@ server: {prot: 1}
         ("", ":1: The file is empty"),
         ("- a\n", ":1: The file is not a mapping"),
         ("model:\n  a: {source: x}\n", ":1: model: Unknown key. Did you mean models?"),
+        ("models:\n  a:\n    source:\xa0x\n", ":3: A no-break space"),
+        ("```yaml\nmodels: {}\n```\n", ":1: This line is a Markdown fence"),
         ("models: [a]\n", ":1: models: Expected a mapping"),
         ("models:\n  a:\n", ":2: models.a: A model needs one of"),
         ("models:\n\ta: {source: x}\n", ":2: This line is indented with a tab"),
@@ -125,7 +127,7 @@ server: {prot: 1}
         ("models:\n  # café\n".encode("cp1252"), ":2: byte 0xe9 is not UTF-8"),
         ("models: " + "[" * 40 + "]" * 40, ":1: This is nested more than 32 deep"),
     ],
-    ids=range(15),
+    ids=range(17),
 )
 def test_bad_file_is_refused_with_its_line_and_cause(load, content, said):
     assert said in refusal(load, content)

@@ -24,6 +24,9 @@ MAX_DEPTH: Final = 32
 _NULLS: Final = ("", "~", "null", "Null", "NULL")
 _INTEGER: Final = re.compile(r"[-+]?(0|[1-9][0-9]{0,30})|0x[0-9a-fA-F]{1,30}|0o[0-7]{1,30}")
 _FLOAT: Final = re.compile(r"[-+]?(\.[0-9]+|[0-9]+\.[0-9]*|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?")
+# Text that was copied from a web page has these where YAML needs a space.
+_HARD_SPACE: Final = re.compile(r"(^ *-?|:)\xa0")
+_HARD_SPACE_CAUSE: Final = "A no-break space stands where YAML needs a plain one"
 _TEXT_TAGS: Final = ("!", "tag:yaml.org,2002:str")
 
 
@@ -129,6 +132,10 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str, name: str) -> str:
         cause += f", {error.context} from line {error.context_mark.line + 1}"
     if re.match(r" *\t", lines[number]):
         cause = "This line is indented with a tab, and YAML takes only spaces"
+    elif lines[number].startswith("```"):
+        cause = "This line is a Markdown fence. Remove it"
+    elif _HARD_SPACE.search(lines[number]):
+        cause = _HARD_SPACE_CAUSE
     elif re.search(r"[\[{,].*\$\{|[^\"']\{port\}", lines[number]):
         cause += ". Inside brackets, put quotes around a value that holds { or }"
     return f"{name}:{number + 1}: {cause}."
@@ -178,6 +185,8 @@ class _Reader:
             self._stop(line, f"The tag {event.tag} has no meaning here.")
         if isinstance(event, yaml.ScalarEvent):
             plain = not event.style and event.tag not in _TEXT_TAGS
+            if plain and _HARD_SPACE.search(event.value):
+                self._stop(line, f"{_HARD_SPACE_CAUSE}.")
             return _Node(line, event.value, plain, len(event.value.encode()) + 1)
         children: list[_Node] = []
         mapping = isinstance(event, yaml.MappingStartEvent)
