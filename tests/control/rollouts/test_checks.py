@@ -91,6 +91,13 @@ def test_each_used_route_and_feature_is_exercised(model, tmp_path):
     assert failed(rollout) >= {"/v1/responses", f"forced tool call on {CHAT}", "request fields"}
 
 
+def test_reasoning_that_outlasts_a_check_is_no_fault(model):
+    model.new.set(reasoning_tokens=40)
+    rollout = model.serve().upgrade(check_only=True)
+    assert rollout.ok, rollout.reasons
+    assert f"stop strings on {CHAT}" in passed(rollout)
+
+
 def test_other_weights_are_judged_by_how_well_they_predict(model, tmp_path):
     model.serve()
     worse = model.change(source=str(fake_weights(tmp_path / "worse", seed=1, loss=6)))

@@ -53,6 +53,8 @@ def test_only_what_the_old_release_could_do_is_held_against_the_new():
     old = readings(problems={"a": None, "b": "No.", "c": "No."})
     new = readings(problems={"a": "No.", "b": "No.", "c": None})
     assert results(old, new) == {"a": "failed", "b": "skipped", "c": "passed"}
+    new.unclear.add("a")
+    assert results(old, new)["a"] == "skipped"
 
 
 def test_answers_stand_in_on_an_engine_that_scores_no_prompt():

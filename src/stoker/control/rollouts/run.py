@@ -92,6 +92,7 @@ class Run:
         self.view = row.view
         self._saved_step = row.view.step
         self._writing = asyncio.Lock()
+        self._failure: Exception | None = None
 
     @property
     def old(self) -> int:
@@ -157,7 +158,14 @@ class Run:
 
         async def in_turn() -> None:
             async with self._writing:
-                await asyncio.to_thread(write)
+                # After a failed write the record is ahead of the store, and has to be read again.
+                if self._failure:
+                    raise self._failure
+                try:
+                    await asyncio.to_thread(write)
+                except Exception as error:
+                    self._failure = error
+                    raise
 
         # A thread cannot be cancelled, and must not land its write after a later one.
         await asyncio.shield(in_turn())

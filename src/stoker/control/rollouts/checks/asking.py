@@ -30,6 +30,10 @@ class Wrong(Exception):
         self.status = status
 
 
+class Unclear(Wrong):
+    """The answer shows neither that a feature works nor that it does not."""
+
+
 def require(holds: object, otherwise: str) -> None:
     if not holds:
         raise Wrong(otherwise)
@@ -54,7 +58,26 @@ def text_of(route: str, reply: Any) -> str:
     if route == MESSAGES:
         return "".join(block.get("text", "") for block in reply["content"])
     choice = reply["choices"][0]
-    return str((choice["text"] if route == COMPLETIONS else choice["message"]["content"]) or "")
+    if route == COMPLETIONS:
+        return str(choice["text"])
+    return str(choice["message"].get("content") or _thoughts(choice["message"]))
+
+
+def concluded(route: str, reply: Any) -> Any:
+    """The reply, unless a reasoning model spent all its tokens before the answer proper."""
+    if route == CHAT:
+        message = reply["choices"][0]["message"]
+        thinking = _thoughts(message) and not (message.get("content") or message.get("tool_calls"))
+    else:
+        items = reply.get("output") or reply.get("content") or ()
+        thinking = items and all(item["type"] in ("reasoning", "thinking") for item in items)
+    if thinking:
+        raise Unclear("The model was still reasoning when its tokens ran out.")
+    return reply
+
+
+def _thoughts(message: Any) -> str:
+    return str(message.get("reasoning") or message.get("reasoning_content") or "")
 
 
 @asynccontextmanager

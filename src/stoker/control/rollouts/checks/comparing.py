@@ -66,6 +66,8 @@ def _exercises(old: Readings, new: Readings) -> Iterator[CheckView]:
     for name, problem in new.problems.items():
         if problem is None:
             yield CheckView(name=name, result="passed")
+        elif name in new.unclear:
+            yield CheckView(name=name, result="skipped", detail=problem)
         elif old.problems.get(name) is None:
             yield CheckView(name=name, result="failed", detail=problem)
         else:

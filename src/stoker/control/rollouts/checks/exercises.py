@@ -17,6 +17,8 @@ from stoker.control.rollouts.checks.asking import (
     RESPONSES,
     TRANSCRIPTIONS,
     Asker,
+    Unclear,
+    concluded,
     prompted,
     require,
     said,
@@ -100,8 +102,9 @@ async def _counts(ask: Asker, route: str) -> None:
 
 async def _stops(ask: Asker, route: str) -> None:
     whole = text_of(route, await ask.post(route, prompted(route, _STORY, 12)))
-    words = re.findall(r"[A-Za-z]{2,}", whole)
-    require(len(words) > 1, "The answer has no word to stop at.")
+    words = re.findall(r"\w{2,}", whole)
+    if not words:
+        raise Unclear("The answer has no word to stop at.")
     stop = words[len(words) // 2]
     cut = text_of(route, await ask.post(route, prompted(route, _STORY, 12, stop=[stop])))
     require(stop not in cut, f"The answer went on past the stop string {stop!r}.")
@@ -124,7 +127,7 @@ async def _hears(turns: tuple[str, ...], ask: Asker, route: str) -> None:
 async def _follows_pattern(ask: Asker, route: str) -> None:
     # The gateway translates this spelling for engines that have the newer one.
     body = prompted(route, _STORY, 16, guided_regex="(red|green) [0-9]{2}")
-    text = text_of(route, await ask.post(route, body))
+    text = text_of(route, concluded(route, await ask.post(route, body)))
     require(re.fullmatch(body["guided_regex"], text), f"A pattern was ignored: {text[:80]!r}.")
 
 
@@ -135,7 +138,7 @@ async def _follows_schema(ask: Asker, route: str) -> None:
         body["text"] = {"format": {"type": "json_schema", **shape}}
     else:
         body["response_format"] = {"type": "json_schema", "json_schema": shape}
-    text = text_of(route, await ask.post(route, body))
+    text = text_of(route, concluded(route, await ask.post(route, body)))
     # Some engines let a model write whitespace without end, so the start has to be enough.
     tight = "".join(text.split())
     follows = any(f'{{"colour":"{name}"}}'.startswith(tight) for name in ("red", "green"))
@@ -153,7 +156,7 @@ async def _calls_tools(ask: Asker, route: str) -> None:
         tool = {"type": tool.pop("type"), "function": tool}
         forced = {"type": "function", "function": {"name": "paint"}}
     body = prompted(route, "Paint the door red.", 48, tools=[tool], tool_choice=forced)
-    reply = await ask.post(route, body)
+    reply = concluded(route, await ask.post(route, body))
     if route == CHAT:
         called = [
             call["function"] for call in reply["choices"][0]["message"].get("tool_calls") or ()

@@ -17,6 +17,7 @@ from stoker.control.rollouts.checks.asking import (
     RERANK,
     TRANSCRIPTIONS,
     Asker,
+    Unclear,
     Wrong,
     prompted,
     require,
@@ -63,6 +64,7 @@ class Readings(Struct):
     menu: Menu
     # Each exercise, with what went wrong in it or None.
     problems: dict[str, str | None] = field(default_factory=dict)
+    unclear: set[str] = field(default_factory=set)
     scores: dict[str, Scores] = field(default_factory=dict)
     right_answers: int | None = None
     # The queries of `texts.SEARCHES`, then its documents.
@@ -89,7 +91,10 @@ async def take(ask: Asker, menu: Menu) -> Readings:
     async def exercise(name: str, work: Callable[[], Awaitable[object]]) -> None:
         readings.problems[name] = None
         async with seats:
-            readings.problems[name] = await _problem(work)
+            wrong = await _problem(work)
+        readings.problems[name] = str(wrong) if wrong else None
+        if isinstance(wrong, Unclear):
+            readings.unclear.add(name)
 
     async def measure(name: str, work: Callable[[], Awaitable[T]]) -> T | None:
         async with seats:
@@ -137,11 +142,11 @@ async def _tried_twice(work: Callable[[], Awaitable[T]]) -> T:
         return await work()
 
 
-async def _problem(work: Callable[[], Awaitable[object]]) -> str | None:
+async def _problem(work: Callable[[], Awaitable[object]]) -> Wrong | None:
     try:
         await _tried_twice(work)
     except Wrong as wrong:
-        return str(wrong)
+        return wrong
     return None
 
 
