@@ -30,7 +30,8 @@ def test_a_request_that_fails_everywhere_gets_the_engines_own_error(rig, engines
     for engine in fleet:
         engine.fault("status", count=100, match="cursed")
     reply = rig.post(chat("cursed"))
-    assert (reply.status_code, sum(engine.state()["faults"] for engine in fleet)) == (500, 3)
+    tries = [sum("cursed" in r["raw"] for r in engine.requests(CHAT)) for engine in fleet]
+    assert (reply.status_code, sorted(tries)) == (500, [0, 1, 1, 1])
     assert not any(load.suspect for load in rig.report().replicas.values())
 
 

@@ -15,6 +15,7 @@ from stoker.gateway.tap import Tap
 from stoker.spec.errors import BadInput
 from tests.support.gateway import events_of, text_of
 
+USAGE = {"include_usage": True}
 AWKWARD = st.lists(
     st.sampled_from(
         [*'"\\[]{}a猫\n', '"model":"served"', '"token_ids":[1]', '"reasoning":"', "data: [DONE]"]
@@ -22,7 +23,9 @@ AWKWARD = st.lists(
     max_size=6,
 ).map("".join)
 JSON = st.recursive(
-    AWKWARD | st.none(), lambda inner: st.lists(inner) | st.dictionaries(AWKWARD, inner)
+    AWKWARD | st.none(),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(AWKWARD, inner, max_size=2),
+    max_leaves=5,
 )
 
 
@@ -38,7 +41,11 @@ def depth(value):
 
 
 def new_tap():
-    return Tap(SimpleNamespace(name="called", fields={}, route=CHAT), CHOICES, 1 << 20)
+    return Tap(
+        SimpleNamespace(name="called", fields={}, route=CHAT, stream_options=USAGE),
+        CHOICES,
+        1 << 20,
+    )
 
 
 @given(JSON)
@@ -78,7 +85,7 @@ def test_the_same_events_come_out_however_the_bytes_are_divided(texts, cuts, new
 @given(JSON | st.fixed_dictionaries({"choices": JSON, "usage": JSON, "model": JSON}))
 def test_an_event_of_any_shape_is_passed_on_or_is_a_fault(event):
     tap = new_tap()
-    assert tap.feed(b"data: %s\n\n" % json.dumps(event).encode()) or tap.fault or tap.usage
+    assert tap.feed(b"data: %s\n\n" % json.dumps(event).encode()) or tap.fault
 
 
 @given(

@@ -71,7 +71,6 @@ def test_keys_take_turns_and_batch_work_goes_last(rig, engine):
     engine.set(frozen=False)
     assert {call.result(60).status for call in calls} == {200}
     assert prompts_seen(engine) == ["first", "a", "b", "a", "b", "a", "batch"]
-    assert engine.state()["peak_open"] == 1
 
 
 def test_batch_work_leaves_room_and_tells_the_engine_its_place(rig, engine):

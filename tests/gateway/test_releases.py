@@ -31,8 +31,8 @@ def pinned(rig, name):
 
 
 def test_a_conversation_stays_on_its_replica_and_a_sticky_key_wins(gateway, engines):
-    rig = gateway().publish(model(*engines(2)))
-    other = gateway()
+    rig = gateway(role="gateway").publish(model(*engines(2)))
+    other = gateway(role="gateway")
     bodies = [chat(f"{number}: a question") for number in range(12)]
     homes = [served_by(rig, body) for body in bodies]
     assert set(homes) == {"r0", "r1"}

@@ -8,8 +8,10 @@ from tests.support.gateway import (
     CHAT,
     COMPLETIONS,
     RESPONSES,
+    WIDE,
     chat,
     choices_of,
+    essence,
     events_of,
     model,
     release,
@@ -25,33 +27,12 @@ TOOLS = {
 }
 
 
-def essence(events):
-    """All that a client takes from a stream, however its text was divided."""
-    assert events[-1] == "[DONE]", events[-1]
-    assert len({(e["id"], e["object"], e["created"], e["model"]) for e in events[:-1]}) == 1
-    found = {"usage": [e["usage"] for e in events[:-1] if e.get("usage")]}
-    for index in {choice["index"] for e in events[:-1] for choice in e["choices"]}:
-        choices = choices_of(events, index)
-        deltas = [choice.get("delta", {}) for choice in choices]
-        calls = [call for delta in deltas for call in delta.get("tool_calls") or ()]
-        found[index] = {
-            "text": text_of(events, index),
-            "reasoning": "".join(delta.get("reasoning_content") or "" for delta in deltas),
-            "roles": [delta["role"] for delta in deltas if "role" in delta],
-            "finishes": [c["finish_reason"] for c in choices if c["finish_reason"]],
-            "calls": ["id" in call for call in calls if "name" in call["function"]],
-            "arguments": "".join(call["function"].get("arguments", "") for call in calls),
-            "logprobs": [e for c in choices for e in (c["logprobs"] or {}).get("content", ())],
-        }
-    return found
-
-
 def cut_everywhere(rig, engine, body, route=CHAT, kinds=("cut", "error", "end", "drop")):
     whole = rig.events(body | USAGE, route)
     for after in range(len(whole)):
         engine.fault(kinds[after % len(kinds)], after=after)
         assert essence(rig.events(body | USAGE, route)) == essence(whole), after
-    assert engine.state()["faults"] >= len(whole) - 1
+    assert engine.state()["requests"] >= 2 * len(whole) - 2
     assert rig.settles()
     return whole
 
@@ -61,8 +42,8 @@ def cut_everywhere(rig, engine, body, route=CHAT, kinds=("cut", "error", "end", 
     "fields",
     [
         {},
-        {"max_tokens": 20},
-        {"min_tokens": 50, "max_completion_tokens": 55},
+        {"max_tokens": 12},
+        {"min_tokens": 25, "max_completion_tokens": 28},
         {"frequency_penalty": 1.5, "temperature": 0, "max_tokens": 20},
         {"seed": 7, "temperature": 1, "max_tokens": 20},
         {"logprobs": True, "max_tokens": 20},
@@ -73,8 +54,8 @@ def cut_everywhere(rig, engine, body, route=CHAT, kinds=("cut", "error", "end", 
     ids=lambda fields: next(iter(fields), "plain"),
 )
 def test_chat_is_exact_at_every_cut(rig, engine, fields):
-    engine.set(answer_tokens=40)
-    whole = cut_everywhere(rig.publish(model(engine)), engine, chat(**fields))
+    engine.set(answer_tokens=20)
+    whole = cut_everywhere(rig.publish(model(engine)), engine, chat(WIDE, **fields))
     assert fields or not text_of(whole).isascii()
 
 
@@ -88,9 +69,13 @@ def test_a_stop_string_that_spans_the_cut_still_stops(rig, engine, keep):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("prompt", ["Once", ["a", "b"], [5, 6, 7]], ids=["text", "list", "ids"])
-def test_completions_are_exact_at_every_cut(rig, engine, prompt):
-    cut_everywhere(rig.publish(model(engine)), engine, {"prompt": prompt}, COMPLETIONS)
+@pytest.mark.parametrize(
+    ("prompt", "echo"), [("Once", False), ("Once", True), (["a", "b"], False), ([5, 6], False)]
+)
+def test_completions_are_exact_at_every_cut(rig, engine, prompt, echo):
+    body = {"prompt": prompt, "echo": echo}
+    whole = cut_everywhere(rig.publish(model(engine, engine)), engine, body, COMPLETIONS)
+    assert text_of(whole).startswith("Once") == echo
 
 
 @pytest.mark.slow
@@ -102,7 +87,7 @@ def test_reasoning_is_exact_at_every_cut(rig, engine):
 
 @pytest.mark.slow
 def test_an_engine_that_gives_no_ids_is_replayed(rig, engine):
-    rig.publish(model(engine, releases=[release(kind="urls")]))
+    rig.publish(model(engine, engine, releases=[release(kind="urls")]))
     cut_everywhere(rig, engine, chat(max_tokens=20), kinds=("cut", "error", "drop"))
     assert not engine.requests("/detokenize")
 

@@ -12,6 +12,7 @@ from tests.support.gateway import (
     CHAT,
     COMPLETIONS,
     RESPONSES,
+    WIDE,
     Scripted,
     chat,
     choices_of,
@@ -171,10 +172,10 @@ def test_a_refusal_inside_a_stream_becomes_its_status(rig):
 
 def test_events_and_characters_split_across_reads_arrive_whole(rig, engine):
     rig.publish(model(engine))
-    whole = text_of(rig.events(chat()))
+    whole = text_of(rig.events(chat(WIDE, max_tokens=20)))
     assert not whole.isascii()
-    engine.set(split_writes=7)
-    with rig.http.stream("POST", CHAT, json=chat(stream=True)) as reply:
+    engine.set(split_writes=53)
+    with rig.http.stream("POST", CHAT, json=chat(WIDE, max_tokens=20, stream=True)) as reply:
         assert text_of(events_of(reply.read().decode())) == whole
 
 

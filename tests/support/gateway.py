@@ -23,6 +23,8 @@ from stoker.store import keys, routing, usage
 from tests.support.waiting import until
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+# The fake engine's answer to this has characters that take several tokens.
+WIDE = "Go on."
 
 
 def release(engine=None, number=1, kind="vllm", **more):
@@ -61,6 +63,27 @@ def text_of(events, index=0):
         choice.get("text") or choice.get("delta", {}).get("content") or ""
         for choice in choices_of(events, index)
     )
+
+
+def essence(events):
+    """All that a client takes from a stream, however its text was divided."""
+    assert events[-1] == "[DONE]", events[-1]
+    assert len({(e["id"], e["object"], e["created"], e["model"]) for e in events[:-1]}) == 1
+    found = {"usage": [e["usage"] for e in events[:-1] if e.get("usage")]}
+    for index in {choice["index"] for e in events[:-1] for choice in e["choices"]}:
+        choices = choices_of(events, index)
+        deltas = [choice.get("delta", {}) for choice in choices]
+        calls = [call for delta in deltas for call in delta.get("tool_calls") or ()]
+        found[index] = {
+            "text": text_of(events, index),
+            "reasoning": "".join(delta.get("reasoning_content") or "" for delta in deltas),
+            "roles": [delta["role"] for delta in deltas if "role" in delta],
+            "finishes": [c["finish_reason"] for c in choices if c["finish_reason"]],
+            "calls": ["id" in call for call in calls if "name" in call["function"]],
+            "arguments": "".join(call["function"].get("arguments", "") for call in calls),
+            "logprobs": [e for c in choices for e in (c["logprobs"] or {}).get("content", ())],
+        }
+    return found
 
 
 async def _elsewhere(scope, receive, send):

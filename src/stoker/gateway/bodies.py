@@ -74,3 +74,10 @@ def value(fields: Fields, name: str) -> Any:
         return decode(fields.get(name, NULL))
     except (msgspec.DecodeError, UnicodeError) as error:
         raise BadInput(f"`{name}` cannot be read: {error}.", param=name) from None
+
+
+def mapping(fields: Fields, name: str) -> dict[str, Any]:
+    found = value(fields, name) if name in fields else None
+    if found is not None and not isinstance(found, dict):
+        raise BadInput(f"`{name}` must be an object.", param=name)
+    return found or {}

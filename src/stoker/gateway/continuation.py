@@ -1,10 +1,11 @@
 """Continues a cut text from its token ids, as a completion on another replica."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Final
 
 from stoker.gateway.bodies import value
+from stoker.gateway.metering import Counts
 from stoker.gateway.replay import Diverged, Event, Owed
 from stoker.gateway.request import Request
 from stoker.gateway.routes import CHAT, COMPLETIONS, DETOKENIZE
@@ -56,11 +57,26 @@ class Tokens:
     output: list[int] = field(default_factory=list)
     # How many of them had come when text last did.
     visible: int = 0
+    # By choice, the length of its prompt.
+    lengths: dict[int, int] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, events: list[Event]) -> "Tokens":
+        tokens = cls()
+        for event in events:
+            tokens.absorb(event)
+        return tokens
+
+    def counts(self, request: Request) -> Counts:
+        n = _samples(request)
+        prompts = sum(length for index, length in self.lengths.items() if index % n == 0)
+        return Counts(prompts, len(self.output))
 
     def absorb(self, event: Event) -> None:
         for choice in event.get("choices") or ():
-            prompt = event.get("prompt_token_ids") or choice.get("prompt_token_ids")
-            self.prompt = self.prompt or prompt or []
+            if prompt := event.get("prompt_token_ids") or choice.get("prompt_token_ids"):
+                self.prompt = self.prompt or prompt
+                self.lengths.setdefault(choice.get("index", 0), len(prompt))
             self.output += choice.get("token_ids") or ()
             if text_of(choice):
                 self.visible = len(self.output)
@@ -94,11 +110,16 @@ def is_plain_text(request: Request) -> bool:
 
 
 def choices_in(request: Request) -> int:
-    n, prompts = value(request.fields, "n"), 1
+    prompts = 1
     if request.route is COMPLETIONS and bytes(request.fields.get("prompt", b""))[:1] == b"[":
         prompt = value(request.fields, "prompt")
         prompts = len(prompt) if prompt and not isinstance(prompt[0], int) else 1
-    return prompts * (n if isinstance(n, int) else 1)
+    return prompts * _samples(request)
+
+
+def _samples(request: Request) -> int:
+    n = value(request.fields, "n") if "n" in request.fields else 1
+    return max(1, n) if isinstance(n, int) else 1
 
 
 def can_continue_on(capabilities: Capabilities) -> bool:
@@ -113,7 +134,7 @@ class Continuation:
         self._request = request
         self._sent = "".join(text_of(c) for event in sent for c in event.get("choices") or ())
         self._identity = {k: sent[0][k] for k in ("id", "object", "created") if k in sent[0]}
-        self.tokens = Tokens(tokens.prompt, tokens.output.copy(), tokens.visible)
+        self.tokens = replace(tokens, output=tokens.output.copy())
         # A stop string may span the cut, where the new engine would not see it.
         keep = bool(value(request.fields, "include_stop_str_in_output"))
         self._stops = Stops(value(request.fields, "stop"), keep=keep)
@@ -192,11 +213,12 @@ class Continuation:
         head = self._identity | {"model": event.get("model")}
         if not new["finish_reason"]:
             return [head | {"choices": [new]}]
-        return [head | {"choices": [new]}, usage_event(head, self.tokens), None]
+        usage = usage_event(head, self.tokens.counts(self._request))
+        return [head | {"choices": [new]}, usage, None]
 
 
-def usage_event(head: Event, tokens: Tokens) -> Event:
-    prompt, completion = len(tokens.prompt), len(tokens.output)
+def usage_event(head: Event, counts: Counts) -> Event:
+    prompt, completion, _ = counts
     usage = {
         "prompt_tokens": prompt,
         "total_tokens": prompt + completion,

@@ -11,6 +11,7 @@ from typing import Final
 from stoker.gateway.access import Access, unauthorized
 from stoker.gateway.calls import JSON, Answer, Call
 from stoker.gateway.dispatch import Dispatcher
+from stoker.gateway.event_relay import EventRelay
 from stoker.gateway.exchange import Exchange, Parts
 from stoker.gateway.fleet import Fleet, Model
 from stoker.gateway.health import Health
@@ -35,7 +36,7 @@ class Gateway:
     def __init__(self, settings: Settings, database: Database) -> None:
         mark = secrets.token_hex(6)
         self.id = f"{socket.gethostname()}-{mark}"
-        self.fleet = Fleet()
+        self.fleet = Fleet(alone=settings.role == "all" and settings.db is None)
         self._settings = settings
         self._request_ids = map(f"req_{mark}%x".__mod__, itertools.count(1))
         self._backlog: dict[str, int] = {}
@@ -112,6 +113,9 @@ class Gateway:
         return Exchange(Request(call, self.fleet, self._settings.max_depth), self._parts)
 
     def relay(self, exchange: Exchange) -> Relay:
+        request = exchange.request
+        if request.streamed and request.route.dialect:
+            return EventRelay(exchange, self._relays, request.route.dialect)
         return Relay(exchange, self._relays)
 
     def set_backlog(self, model: str, rows: int) -> None:

@@ -207,6 +207,8 @@ def _refusal(request: Request) -> StokerError | None:
     entry = request.model.entry
     if request.model.deleted or (request.adapter and request.adapter not in entry.adapters):
         return NotFound(f"The model {request.name!r} has been deleted.", code="model_not_found")
+    if request.adapter in entry.failed_adapters:
+        return _no_replica(request, "could load it. `stoker status` says why", "adapter_failed")
     if entry.refusal and not request.model.usual:
         return _no_replica(request, f"is available: {entry.refusal.rstrip('.')}", "no_replica")
     return None

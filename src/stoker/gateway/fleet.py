@@ -59,7 +59,7 @@ class Group:
         self, affinity: Affinity, adapter: str | None, limit: int, avoid: Container[Replica]
     ) -> Replica | None:
         if (router := self._routers.get(adapter)) is None:
-            router = self._routers[adapter] = Router()
+            router = self._routers[adapter] = Router(alone=self.model.alone)
             router.update(self._having(adapter))
         return router.choose(affinity, self.in_flight, limit, avoid)
 
@@ -85,8 +85,9 @@ class Group:
 
 
 class Model:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, alone: bool) -> None:
         self.name = name
+        self.alone = alone
         self.entry = ModelEntry(name)
         self.deleted = False
         self.groups: dict[int, Group] = {}
@@ -142,7 +143,9 @@ class Model:
 
 
 class Fleet:
-    def __init__(self) -> None:
+    def __init__(self, *, alone: bool) -> None:
+        """`alone`: no other gateway has to agree with this one's choices."""
+        self._alone = alone
         self.version = 0
         self.models: dict[str, Model] = {}
         self.replicas: dict[str, Replica] = {}
@@ -163,7 +166,7 @@ class Fleet:
     def load(self, table: Table) -> None:
         gone, self.models = self.models, {}
         for entry in table.models:
-            model = gone.pop(entry.name) if entry.name in gone else Model(entry.name)
+            model = gone.pop(entry.name) if entry.name in gone else Model(entry.name, self._alone)
             self.models[entry.name] = model
             if model.entry != entry:
                 self._update(model, entry)

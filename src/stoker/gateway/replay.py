@@ -67,7 +67,7 @@ class _Choice:
 
     def trim(self, choice: Event) -> bool:
         """Remove what was sent from a replayed choice. Returns whether anything is left."""
-        new = False
+        new = scored = False
         for channel, holder, key in _texts(choice):
             holder[key] = self.owed.pay(channel, holder[key])
             new |= bool(holder[key])
@@ -75,6 +75,7 @@ class _Choice:
             repeated = min(self.entries[key], len(holder[key]))
             self.entries[key] -= repeated
             del holder[key][:repeated]
+            scored |= bool(holder[key])
         if calls := _calls(choice):
             calls[:] = [call for call in calls if self._trim_call(call)]
             new |= bool(calls)
@@ -83,7 +84,8 @@ class _Choice:
             raise Diverged
         if self.begun:
             (choice.get("delta") or {}).pop("role", None)
-        left = new or not self.begun or (ends and not self.finished)
+        # Part of a character has no text yet, and has its log-probability.
+        left = new or not self.begun or (not self.finished and (ends or (scored and not self.owed)))
         self.begun = True
         return left
 

@@ -1,10 +1,9 @@
 """A call, read and matched to its model."""
 
 import secrets
-from typing import Final
+from typing import Any, Final
 
 import msgspec
-from msgspec import Raw
 
 from stoker.gateway import bodies
 from stoker.gateway.bodies import FALSE, NULL, TRUE, Fields
@@ -21,13 +20,12 @@ _flag: Final = msgspec.json.Decoder(bool | None, strict=False).decode
 
 
 class Request:
-    __slots__ = ("_seed", "adapter", "call", "fields", "model", "name", "replica", "route")
-
     route: Route
     model: Model
     # The name that the client called, which replies repeat.
     name: str
     adapter: str | None
+    stream_options: dict[str, Any]
 
     def __init__(self, call: Call, fleet: Fleet, max_depth: int) -> None:
         """Raises if the call is malformed, or its caller may not use the model."""
@@ -45,14 +43,11 @@ class Request:
         self._authorize()
         if not _FORBIDDEN.isdisjoint(self.fields):
             self._refuse_forbidden()
-        if self.route.dialect and self.fields.get("stream", FALSE) not in (TRUE, FALSE):
-            self.fields["stream"] = _boolean(self.fields, "stream")
-
-    @property
-    def streamed(self) -> bool:
-        if self.route.dialect:
-            return self.fields.get("stream") == TRUE
-        return self.route.opaque
+        self.streamed = self.route.opaque
+        if self.route.dialect and "stream" in self.fields:
+            self.streamed = _boolean(self.fields, "stream")
+            self.fields["stream"] = TRUE if self.streamed else FALSE
+            self.stream_options = bodies.mapping(self.fields, "stream_options")
 
     @property
     def seed(self) -> int:
@@ -112,8 +107,8 @@ def _sole_model(fleet: Fleet) -> str:
     return next(iter(fleet.models))
 
 
-def _boolean(fields: Fields, name: str) -> Raw:
+def _boolean(fields: Fields, name: str) -> bool:
     try:
-        return TRUE if _flag(fields[name]) else FALSE
+        return bool(_flag(fields[name]))
     except (msgspec.DecodeError, UnicodeError):
         raise BadInput(f"`{name}` must be true or false.", param=name) from None

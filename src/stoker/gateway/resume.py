@@ -24,9 +24,7 @@ class Resumer:
         self._exchange = exchange
         self._dialect = dialect
         # The ids of the attempt that last gave the client something, and of the present one.
-        self.tokens = self._attempt = Tokens()
-        for event in sent:
-            self.tokens.absorb(event)
+        self.tokens = self._attempt = Tokens.of(sent)
         request = exchange.request
         self._may_continue = is_plain_text(request)
         # Only a replay has the state of a seed or a penalty, so with those it is tried first.

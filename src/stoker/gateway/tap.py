@@ -14,7 +14,6 @@ from stoker.gateway.replay import Event
 from stoker.gateway.replies import with_both_names
 from stoker.gateway.request import Request
 from stoker.gateway.routes import CHAT
-from stoker.gateway.translate import wants_usage
 
 _END: Final = b"\n\n"
 # Token ids are asked for in case of a cut, and a client that did not ask does not get them.
@@ -28,7 +27,7 @@ class Tap:
         # Events passed on, those with output among them, and the choices that have finished.
         self.events = self.outputs = self.finishes = 0
         self.usage: dict[str, Any] = {}
-        self.wants_usage = not dialect.closing or wants_usage(request.fields)
+        self.wants_usage = not dialect.closing or request.stream_options.get("include_usage")
         self._name = request.name
         self._hides_ids = bool(dialect.closing) and request.fields.get("return_token_ids") != TRUE
         self._chat = request.route is CHAT
@@ -37,9 +36,10 @@ class Tap:
 
     def begin(self, filters: list[Filter]) -> None:
         """Start on an attempt's reply."""
-        # The engine has said that the stream is over, or what went wrong.
+        # The engine has marked the end, has said what went wrong, or has done either.
         self.ended = False
         self.fault: Any = None
+        self.over = False
         self._filters = filters
         self._pending = b""
         self._renaming: tuple[bytes, bytes] | None = None
@@ -62,7 +62,8 @@ class Tap:
 
     def counts(self) -> Counts | None:
         """The engine's own count, if it has given one."""
-        if not self.usage and b'"usage"' in self._last:
+        # Usage may have come on an event that was not decoded.
+        if self._last and b'"usage"' in self._last:
             for event in events_in(self._last):
                 self.usage = event.get("usage") or self.usage
         return counts_of(self.usage) if self.usage else None
@@ -79,7 +80,7 @@ class Tap:
         *blocks, self._pending = (self._pending + data).replace(b"\r\n", b"\n").split(_END)
         kept: list[bytes] = []
         for block in blocks:
-            if self.ended or self.fault is not None:
+            if self.over:
                 break
             if self._learned and not self._filters and block.find(self.dialect.marker) >= 0:
                 self.events += 1
@@ -91,6 +92,7 @@ class Tap:
                 kept += self._read(block)
             except (msgspec.DecodeError, UnicodeError, AttributeError, TypeError, RecursionError):
                 self.fault = "It sent an event that cannot be read"
+            self.over = self.ended or self.fault is not None
         self._direct = self._learned and not (self._filters or self._pending)
         return self._emit(_END.join(kept) + _END) if kept else b""
 
@@ -128,6 +130,7 @@ class Tap:
         is_output = dialect.is_output(event)
         if isinstance(usage := dialect.subject(event).get("usage"), dict):
             self.usage |= usage
+            self._last = b""
             if not (is_output or self.wants_usage):
                 return False
         self.events += 1

@@ -5,7 +5,7 @@ from typing import Any, Final
 from msgspec import Raw
 
 from stoker.gateway import fallback
-from stoker.gateway.bodies import NULL, Fields, encode, value
+from stoker.gateway.bodies import FALSE, NULL, encode, mapping, value
 from stoker.gateway.fleet import Group
 from stoker.gateway.request import Request
 from stoker.gateway.routes import CHAT, RESPONSES
@@ -52,19 +52,16 @@ def body_for(request: Request, group: Group) -> bytes:
     return encode(request.fields | {"model": request.adapter or group.served_name})
 
 
-def wants_usage(fields: Fields) -> bool:
-    return bool(_object(fields, "stream_options").get("include_usage"))
-
-
 def _prepare_for_a_cut(fields: dict[str, Any], request: Request, known: frozenset[str]) -> None:
     if request.route is RESPONSES:
         # This route gives no token ids to continue from, and a replay needs a seed to repeat.
         if "seed" in known and fields.get("seed", NULL) == NULL:
             fields["seed"] = request.seed
     elif request.route.dialect and request.route.dialect.closing:
-        options = _object(request.fields, "stream_options")
+        options = request.stream_options
         fields["stream_options"] = options | {"include_usage": True} if options else _WITH_USAGE
-        if "return_token_ids" in known:
+        # vLLM leaves the echoed prompt out when it returns ids.
+        if "return_token_ids" in known and fields.get("echo", NULL) in (NULL, FALSE):
             fields["return_token_ids"] = True
 
 
@@ -78,7 +75,7 @@ def _rename(
             for (inside, key), name in _OLD_NAMES.items()
             if inside == holder and (found := value(request.fields, name)) is not None
         }
-        new = {k: v for k, v in _object(request.fields, holder).items() if v is not None}
+        new = {k: v for k, v in mapping(request.fields, holder).items() if v is not None}
         for key in old:
             if new.get(key, old[key]) != old[key]:
                 name = _OLD_NAMES[holder, key]
@@ -132,10 +129,3 @@ def _both_names_in_messages(fields: dict[str, Any], request: Request) -> None:
             if (text := message.get(new) or message.get(old)) is not None:
                 message[old] = message[new] = text
                 fields["messages"] = messages
-
-
-def _object(fields: Fields, name: str) -> dict[str, Any]:
-    found = value(fields, name) if name in fields else None
-    if found is not None and not isinstance(found, dict):
-        raise BadInput(f"`{name}` must be an object.", param=name)
-    return found or {}

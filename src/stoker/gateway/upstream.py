@@ -129,6 +129,7 @@ class Connection(asyncio.Protocol):
         self.paused = False
         # While polled, the socket is read on a timer and not when it is ready.
         self.polled = False
+        self.read_at = 0.0
         self._framed = False
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
 

@@ -79,6 +79,8 @@ class OpenAIApp:
             if scope["method"] != "POST" and (call.route in ROUTES or call.method == b"HEAD"):
                 raise WrongMethod(f"{call.route} takes POST, not {scope['method']}.")
             call.body = await read_body(receive, headers, self._settings)
+            if b"content-type" not in headers and not call.body.startswith(b"{"):
+                call.content_type = b"application/octet-stream"
             call.on_wait = watchers.watch_now
             exchange = gateway.admit(call)
             task = watchers.add(receive)
