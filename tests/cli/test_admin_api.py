@@ -70,7 +70,7 @@ def test_the_document_describes_only_the_admin_api_and_its_errors(document):
         ("GET events?limit=0", None, 400, "limit"),
         ("GET rollouts/99999999999999999999", None, 400, "id"),
         ("GET rollouts/999", None, 404, "999"),
-        ("GET usage?since=soon", None, 400, "since"),
+        ("GET usage?since=0", None, 400, "since"),
         ("PUT models/m", '{"source": "a/b", "replica": 2}', 400, "Did you mean replicas?"),
         ("PUT models/m", '{"source": ', 400, "not valid JSON"),
         ("PUT models/m", "[]", 400, "body"),
@@ -93,6 +93,10 @@ def test_bad_requests_are_refused_in_openais_shape(server, route, body, status, 
     headers = {"content-type": "application/json"}
     reply = server.admin.request(method, f"/admin/v1/{path}", content=body, headers=headers)
     assert words in error_of(reply, status)
+
+
+def test_a_wrong_method_is_told_every_right_one(server):
+    assert server.admin.post("/admin/v1/models/chat").headers["allow"] == "GET, PUT, DELETE"
 
 
 @pytest.mark.parametrize("chunked", [False, True])

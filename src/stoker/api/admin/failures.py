@@ -1,16 +1,19 @@
 """Every failure behind FastAPI, in OpenAI's shape."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.routing import Match
 
 from stoker.api.errors import error_body, error_headers
 from stoker.spec.errors import BadInput, NotFound, StokerError
+from stoker.spec.strict import MOST_MISTAKES
 
-_MOST_MISTAKES = 10
+_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE")
 
 
 def refusal(error: StokerError) -> Response:
@@ -26,7 +29,7 @@ def install(app: FastAPI) -> None:
     async def invalid(request: Request, error: RequestValidationError) -> Response:
         if isinstance(error.body, bytes):
             return refusal(BadInput("Send the body as JSON, with Content-Type: application/json."))
-        mistakes = error.errors()[:_MOST_MISTAKES]
+        mistakes = error.errors()[:MOST_MISTAKES]
         message = "\n".join(map(_describe, mistakes))
         return refusal(BadInput(message, param=_param(mistakes[0])))
 
@@ -38,6 +41,9 @@ def install(app: FastAPI) -> None:
         reply = refusal(BadInput(f"{route}: {error.detail}"))
         reply.status_code = error.status_code
         reply.headers.update(error.headers or {})
+        if "allow" in reply.headers:
+            # Starlette names only the methods of the first route that has this path.
+            reply.headers["allow"] = ", ".join(filter(partial(_takes, request), _METHODS))
         return reply
 
     @app.exception_handler(Exception)
@@ -46,6 +52,11 @@ def install(app: FastAPI) -> None:
         # The exception goes on to uvicorn, which logs it and closes the connection.
         reply.headers["connection"] = "close"
         return reply
+
+
+def _takes(request: Request, method: str) -> bool:
+    scope = {**request.scope, "method": method}
+    return any(route.matches(scope)[0] is Match.FULL for route in request.app.routes)
 
 
 def _place(mistake: Mapping[str, Any]) -> str:

@@ -4,7 +4,7 @@ from datetime import date
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
-from pydantic import BaseModel
+from pydantic import BaseModel, BeforeValidator
 
 from stoker.api.admin.services import Using
 from stoker.spec.access import Grant, KeyView, NewKey, UsageView
@@ -15,6 +15,8 @@ from stoker.store import keys, usage
 router = APIRouter(tags=["keys"])
 
 _LONGEST_NAME = 128
+# Left to itself, pydantic would read `since=0` as a Unix time.
+Day = Annotated[date, BeforeValidator(date.fromisoformat)]
 
 
 # A misspelt limit must not make a key that has none.
@@ -68,7 +70,7 @@ def revoke_key(name: str, using: Using) -> None:
 @router.get("/usage")
 def read_usage(
     using: Using,
-    since: Annotated[date | None, Query(description="The first day to count, in UTC")] = None,
+    since: Annotated[Day | None, Query(description="The first day to count, in UTC")] = None,
 ) -> Ledger:
     """Requests and tokens by key and model."""
     with using.database.read() as conn:
