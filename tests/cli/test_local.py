@@ -52,6 +52,7 @@ def test_the_reference_is_current():
         ("usage --since monday", 1, "--since takes a day"),
         ("keys create k --models ,", 1, "names no model"),
         ("upgrade m --cancel --force", 1, "no other option"),
+        pytest.param("keys create caf\udce9", 1, "not UTF-8", id="latin-1"),
         ("db backup", 1, "nothing to back up"),
         ("db restore nowhere.db", 1, "There is no backup"),
         ("db current --db nonsense", 1, "not a URL"),

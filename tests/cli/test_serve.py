@@ -69,14 +69,17 @@ def test_start_up_ends_with_curl_lines_that_work_for_each_task(stoker, vllm, out
 
 def test_the_curl_line_has_a_key_when_one_is_needed_but_never_the_secret(stoker):
     spec = {"command": fake_command(), "upstream_model": "model"}
-    stoker.start(models={"org/m:v1": spec})
+    stoker.start()
+    stoker.admin.put("/admin/v1/models/org/m:v1", json=spec).raise_for_status()
     stoker.admin.post("/admin/v1/keys", json={"name": "app"}).raise_for_status()
     stoker.stop()
-    stoker.start()
+    # The deployed model comes back, so the failure of the named one does not end the server.
+    stoker.start("./nowhere", ready=False)
 
     (line,), (answer,) = pasted(stoker, 1)
     assert "Authorization" in line
     assert answer["model"] == "org/m:v1"
+    assert "nowhere is neither a folder nor a Hub id" in stoker.output
     assert stoker.admin_key not in stoker.output
 
 

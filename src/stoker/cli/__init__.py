@@ -4,6 +4,10 @@ Command modules import anything slow inside their functions, because every start
 `--help` included, imports all of them.
 """
 
+import os
+import re
+import sys
+
 INTERRUPTED = 130
 
 
@@ -19,6 +23,9 @@ def _run() -> None:
     from stoker.cli.output import fail
     from stoker.spec.errors import StokerError
 
+    for argument in sys.argv[1:]:
+        if re.search("[\ud800-\udfff]", argument):
+            fail(f"The argument {os.fsencode(argument)!r} is not UTF-8 text.")
     try:
         app(prog_name="stoker")
     except StokerError as error:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from stoker.spec.config import Config
 
 POLL = 0.3
+_SILENCE = 10.0
 
 
 def is_short(model: ModelView) -> bool:
@@ -51,7 +52,7 @@ class Follower:
 
     def settle(self, names: Iterable[str]) -> Iterator[ModelView]:
         """Each model once its change has taken effect or failed, unless it is deleted first."""
-        waiting = set(names)
+        waiting, heard = set(names), time.monotonic()
         while True:
             models = [model for model in self.client.models() if model.name in waiting]
             for name in waiting - {model.name for model in models}:
@@ -61,6 +62,10 @@ class Follower:
                 self._show(model)
                 if model.settled:
                     yield model
+                elif model.step or model.rollout:
+                    heard = time.monotonic()
+                elif time.monotonic() > heard + _SILENCE:
+                    self.stages.show(model.name, Step("Waiting for the controller"))
             if not waiting:
                 return
             self.pause(POLL)

@@ -101,11 +101,12 @@ class Startup:
         """The models that serve, once one does or none can."""
         from stoker.cli.follow import is_hopeless
 
-        names = self._names or [
+        returning = [
             model.name
             for model in follower.client.models()
             if model.state not in (ModelState.STOPPED, ModelState.DELETING)
         ]
+        places = {name: place for place, name in enumerate(dict.fromkeys(self._names + returning))}
         for name in self._names:
             # An edited file's rollout may have failed before this thread first looked.
             with suppress(NotFound):
@@ -114,17 +115,18 @@ class Startup:
                         follower.watch(rollout)
         while True:
             models = []
-            for model in follower.settle(names):
+            for model in follower.settle(places):
                 models.append(model)
                 for problem in follower.problems(model):
                     follower.say_once(f"Error: {problem}", "red")
             serving = [model for model in models if model.state is not ModelState.FAILED]
             if serving or not models or not self._names:
-                return sorted(serving, key=lambda model: names.index(model.name))
+                return sorted(serving, key=lambda model: places[model.name])
             if all(map(is_hopeless, models)):
                 self._failed = True
                 for model in models:
-                    follower.discard_if_stillborn(model)
+                    if model.name in self._names:
+                        follower.discard_if_stillborn(model)
                 return []
             self._pause(_RETRY_POLL)
 

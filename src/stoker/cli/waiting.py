@@ -43,6 +43,8 @@ class Wait:
 
     def for_model(self, name: str) -> None:
         for model in self._settle([name]):
+            # A rollout that was already running is someone else's success or failure.
+            self._follower.rollouts.pop(name, None)
             self._judge(model)
 
     def for_adapter(self, changed: ModelView, adapter: str) -> None:

@@ -45,14 +45,15 @@ class Connection:
                 api_key = _read(files.admin_key)
         if not (api_key.isascii() and api_key.isprintable()):
             raise BadInput("The API key holds a character that no key has. Check STOKER_API_KEY.")
+        # No certificate names loopback, and loading the authorities' is slow.
+        verified = address.scheme == "https" and not (local and at_home)
         self._http = httpx.Client(
             base_url=self.url,
             headers={"authorization": f"Bearer {api_key}"} if api_key else {},
             timeout=httpx.Timeout(timeout, connect=min(timeout, 10)),
-            # No certificate names loopback, and loading the authorities' is slow.
-            verify=verify if address.scheme == "https" and not (local and at_home) else False,
+            verify=httpx.create_ssl_context(verify) if verified else False,
             # A proxy cannot reach this machine's loopback, and must not see the key.
-            mounts=dict.fromkeys(("all://", "http://", "https://")) if local else None,
+            trust_env=not local,
         )
 
     def __enter__(self) -> Self:
