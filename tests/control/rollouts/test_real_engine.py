@@ -7,13 +7,12 @@ import pytest
 from stoker.client import Client
 from tests.support import real
 from tests.support.load import Load
-from tests.support.rollouts import failed, passed, stages
+from tests.support.rollouts import DEAF, failed, passed, stages
 from tests.support.server import Stoker
 
 pytestmark = pytest.mark.real
 
 ALL = "prepare start check shift promote"
-DEAF = "{% for m in messages if m.role != 'user' %}{{ m.content }}{% endfor %}"
 
 
 @pytest.fixture(scope="module")

@@ -29,7 +29,8 @@ from stoker.spec.renames import REQUEST_FIELDS
 
 Exercise = Callable[[Asker, str], Awaitable[None]]
 
-_STORY: Final = "Tell me a story about a lighthouse."
+# Unfinished, so that a bare completion goes on too.
+_STORY: Final = "Continue this story: The keeper of the lighthouse woke up and"
 _SCHEMA: Final = {
     "type": "object",
     "properties": {"colour": {"type": "string", "enum": ["red", "green"]}},

@@ -200,7 +200,7 @@ async def _quiz(ask: Asker, route: str) -> int:
         answer = text_of(route, await ask.post(route, prompted(route, text, 16)))
         return re.search(pattern, answer, re.IGNORECASE) is not None
 
-    return sum([await is_right(*item) for item in texts.QUIZ])
+    return sum(await asyncio.gather(*(is_right(*item) for item in texts.QUIZ)))
 
 
 async def _embed(ask: Asker) -> list[list[float]]:
