@@ -79,7 +79,6 @@ def test_gpus_are_those_that_cuda_would_see(monkeypatch, visible, expected):
 
     driver = {
         "nvmlInit": lambda: None,
-        "nvmlShutdown": lambda: None,
         "nvmlDeviceGetCount": lambda: 3,
         "nvmlDeviceGetHandleByIndex": by_index,
         "nvmlDeviceGetHandleByUUID": str,

@@ -12,11 +12,13 @@ import contextlib
 import ctypes
 import json
 import os
+import secrets
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
@@ -170,6 +172,9 @@ class Cluster:
             # Short, as Ray's sockets lie deep inside it.
             self.folder = Path(tempfile.mkdtemp(prefix="ray", dir="/tmp"))
             self._exits.callback(shutil.rmtree, self.folder, ignore_errors=True)
+            # Through the environment, it also reaches every server that the test starts.
+            token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+            self._exits.enter_context(mock.patch.dict(os.environ, token))
             self.head = self._node({})
             self.head.run(
                 f"ip link add bridge0 type bridge && ip address add {self.head.ip}/24 dev bridge0"

@@ -4,7 +4,7 @@ import math
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -76,42 +76,31 @@ def _cpu_quotas(root: Path) -> Iterator[float]:
             yield int(quota) / int(period)
 
 
-@contextmanager
-def _nvml() -> Iterator[Any]:
+def survey_gpus() -> list[tuple[Gpu, int]]:
+    """Each visible GPU, with the bytes in use on it by anyone."""
     import pynvml
 
     try:
+        # Never shut down: only the first call is slow, and it makes no CUDA context.
         pynvml.nvmlInit()
+        every = [_ask(pynvml, str(index)) for index in range(pynvml.nvmlDeviceGetCount())]
     except pynvml.NVMLError:
-        yield None
-        return
-    try:
-        yield pynvml
-    finally:
-        pynvml.nvmlShutdown()
-
-
-def survey_gpus() -> list[tuple[Gpu, int]]:
-    """Each visible GPU, with the bytes in use on it by anyone."""
-    with _nvml() as nvml:
-        if nvml is None:
-            return []
-        every = [_ask(nvml, str(index)) for index in range(nvml.nvmlDeviceGetCount())]
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        if visible is None:
-            return [each for each in every if each]
-        chosen: dict[str, tuple[Gpu, int]] = {}
-        for name in map(str.strip, visible.split(",")):
-            matches = [
-                each
-                for each in ([_ask(nvml, name)] if name.startswith("MIG-") else every)
-                if each and name and (name == each[0].id or each[0].uuid.startswith(name))
-            ]
-            # CUDA too ignores everything from the first name that it does not know.
-            if len(matches) != 1:
-                break
-            chosen[matches[0][0].id] = matches[0]
-        return list(chosen.values())
+        return []
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return [each for each in every if each]
+    chosen: dict[str, tuple[Gpu, int]] = {}
+    for name in map(str.strip, visible.split(",")):
+        matches = [
+            each
+            for each in ([_ask(pynvml, name)] if name.startswith("MIG-") else every)
+            if each and name and (name == each[0].id or each[0].uuid.startswith(name))
+        ]
+        # CUDA too ignores everything from the first name that it does not know.
+        if len(matches) != 1:
+            break
+        chosen[matches[0][0].id] = matches[0]
+    return list(chosen.values())
 
 
 def _ask(nvml: Any, name: str) -> tuple[Gpu, int] | None:

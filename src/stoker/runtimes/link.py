@@ -138,8 +138,8 @@ class Link:
 def _start_keeper(folder: Path, owner: socket.socket, locks: Sequence[int]) -> None:
     """Returns as soon as the keeper has detached."""
     subprocess.run(
-        [sys.executable, "-I", "-S", "-X", "utf8", _PROGRAM, folder, *map(str, locks)],
-        stdin=owner,
+        [sys.executable, "-I", "-S", "-X", "utf8", *map(str, [_PROGRAM, folder, *locks])],
+        stdin=owner.fileno(),
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         pass_fds=locks,

@@ -121,7 +121,7 @@ class LocalRuntime(Roster):
     def _claim(self, order: Order, locks: Locks) -> Slot | str:
         needs, machine = order.release.needs, self._node.hardware
         free = self._free(needs, locks)
-        if free.gpus:
+        if sum(free.gpus.values()) > needs.gpus:
             # Programs other than Stoker take no lock, so prefer the GPUs that they leave alone.
             used = {gpu.id: used >> 30 for gpu, used in hardware.survey_gpus()}
             emptiest = sorted(free.gpus, key=lambda gpu: used.get(gpu, 0))

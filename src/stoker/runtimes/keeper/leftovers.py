@@ -22,7 +22,7 @@ def _listing() -> dict[str, int]:
 def _mapped(pids: Iterable[int], mode: bytes = b"") -> set[int]:
     """Inodes, not names: a semaphore is mapped under a name that it no longer has."""
     prefix = f" {SHM}/".encode()
-    inodes = set()
+    inodes: set[int] = set()
     for pid in pids:
         maps = tree.read(pid, "maps")
         if prefix in maps:

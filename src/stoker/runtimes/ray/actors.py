@@ -36,7 +36,7 @@ class Rank:
         root = private_temporary() / "ray"
         self._name = name
         self._folders = Folders(root / "run", root / "logs")
-        self._host: str = ray.util.get_node_ip_address()
+        self._host: str = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         self._epoch = 0
         self._replica: Replica | None = None
         self._claiming: asyncio.Task[None] | None = None

@@ -59,11 +59,12 @@ def _require_listening(address: str) -> None:
 
 def totals() -> dict[str, Amounts]:
     """The resources of each living node, by its id."""
-    return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    return {node["NodeID"]: node["Resources"] for node in nodes if node["Alive"]}
 
 
 def available() -> dict[str, Amounts]:
-    free: dict[str, Amounts] = available_resources_per_node()
+    free: dict[str, Amounts] = available_resources_per_node()  # type: ignore[no-untyped-call]
     return free
 
 

@@ -7,10 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
-import ray
 from ray.exceptions import ActorUnavailableError, RayError
-from ray.util.placement_group import PlacementGroup
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from stoker.engines.site import Span
 from stoker.policy import placement
@@ -18,7 +15,7 @@ from stoker.runtimes.base import Order, Seen
 from stoker.runtimes.folders import Folders
 from stoker.runtimes.keeper import logs
 from stoker.runtimes.ray import cluster
-from stoker.runtimes.ray.actors import Rank
+from stoker.runtimes.ray.booking import Booking
 from stoker.runtimes.ray.cluster import Amounts, Reservation, answer
 from stoker.runtimes.ray.messages import Assignment, Context, Status
 from stoker.spec.errors import Conflict, SetupError, StokerError, Unavailable
@@ -29,7 +26,8 @@ log = logging.getLogger(__name__)
 
 _RECONSIDER_EVERY = 3.0
 _STOPPED_EARLY = "The replica was stopped before it started"
-_RANK = ray.remote(Rank)
+# How much of the log is fetched by a controller that has none of it.
+_BACKLOG = 256 << 10
 
 
 @dataclass
@@ -47,14 +45,12 @@ class Group:
     def __init__(self, id: str, deployment: Deployment) -> None:
         self.id = id
         self.seen = Seen("pending", detail="Waiting for the cluster")
-        self._handle: PlacementGroup | None = None
-        self.reservation: Reservation | None = None
+        self.booking = Booking(deployment.prefix + id)
         # Set once every rank has said how it is.
         self.heard = asyncio.Event()
         self._deployment = deployment
-        self._name = deployment.prefix + id
         self._log = logs.Writer(deployment.folders.log(id))
-        self._actors: list[Any] = []
+        self._actors = self.booking.actors
         self._ranks: dict[int, Seen] = {}
         self._ending: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._life: asyncio.Task[None] | None = None
@@ -63,20 +59,9 @@ class Group:
         self._life = asyncio.create_task(self._live(order))
 
     async def adopt(self, reservation: Reservation) -> None:
-        self.reservation = reservation
-        self._handle = await asyncio.to_thread(ray.util.get_placement_group, self._name)
-        for rank in range(len(reservation.bundles)):
-            try:
-                self._actors.append(await asyncio.to_thread(ray.get_actor, f"{self._name}/{rank}"))
-            except ValueError:
-                self._end("One of its nodes was lost while no controller was watching")
+        if not await asyncio.to_thread(self.booking.find, reservation):
+            self._end("One of its nodes was lost while no controller was watching")
         self._life = asyncio.create_task(self._live(None))
-
-    async def locate(self) -> None:
-        if handle := self._handle:
-            found = await asyncio.to_thread(cluster.reservation, handle)
-            if found.nodes and handle is self._handle:
-                self.reservation = found
 
     def follow(self, order: Order) -> None:
         """Its actors remember their order."""
@@ -144,7 +129,7 @@ class Group:
             await self._reserve(order)
             if not self._ending.done():
                 self.seen = Seen("pending", detail="Starting")
-                await asyncio.to_thread(self._create_actors)
+                await asyncio.to_thread(self.booking.create_actors, self.id)
                 # Should a node die now, Ray holds its actor back until it has found another.
                 up = asyncio.gather(*(actor.__ray_ready__.remote() for actor in self._actors))
                 if await self._before_the_end(up):
@@ -168,9 +153,11 @@ class Group:
             if parts != len(bundles):
                 # Nodes have come or gone, and the replica would now be split otherwise.
                 bundles = [placement.bundle(needs, parts)] * parts
-                ready = asyncio.ensure_future(await asyncio.to_thread(self._create_group, bundles))
+                ready = asyncio.ensure_future(
+                    await asyncio.to_thread(self.booking.request, bundles)
+                )
             if await self._before_the_end(ready, _RECONSIDER_EVERY):
-                await self.locate()
+                await self.booking.locate()
                 return
             self.seen = Seen("pending", detail=f"Waiting. {placement.shortfall(needs, nodes)}")
 
@@ -184,26 +171,6 @@ class Group:
         else:
             work.add_done_callback(lambda done: done.cancelled() or done.exception())
         return work.done()
-
-    def _create_group(self, bundles: list[Amounts]) -> Any:
-        if self._handle:
-            ray.util.remove_placement_group(self._handle)
-        self.reservation = None
-        strategy = "STRICT_SPREAD" if len(bundles) > 1 else "PACK"
-        self._handle = ray.util.placement_group(bundles, strategy, self._name, "detached")
-        return self._handle.ready()
-
-    def _create_actors(self) -> None:
-        assert self._handle
-        for rank, bundle in enumerate(self._handle.bundle_specs):
-            actor = _RANK.options(
-                name=f"{self._name}/{rank}",
-                lifetime="detached",
-                num_cpus=bundle.get("CPU", 0),
-                num_gpus=bundle.get("GPU", 0),
-                scheduling_strategy=PlacementGroupSchedulingStrategy(self._handle, rank),
-            )
-            self._actors.append(actor.remote(f"{self.id}.{rank}"))
 
     async def _assign(self, order: Order) -> None:
         context = Context.of(self._deployment.settings, order.release.recipe)
@@ -222,7 +189,8 @@ class Group:
 
     async def _watch(self, rank: int, actor: Any) -> None:
         """Follow one rank, and copy its log, until its tree is gone or Ray gives up its node."""
-        known, offset = None, None
+        known = None
+        offset = None if self._deployment.folders.log(self.id).exists() else -_BACKLOG
         while True:
             try:
                 reply = await answer(actor.watch.remote(self._deployment.epoch, known, offset))
@@ -269,21 +237,14 @@ class Group:
         await asyncio.shield(self._ending)
         while True:
             try:
-                return await answer(actor.stop.remote(self._deployment.epoch))
+                await answer(actor.stop.remote(self._deployment.epoch))
+                return
             except ActorUnavailableError:
                 await asyncio.sleep(1)
             except RayError:
-                return None
+                return
 
     async def _release(self) -> None:
         calls = [answer(actor.retire.remote(self._deployment.epoch)) for actor in self._actors]
         await asyncio.gather(*calls, return_exceptions=True)
-        while self._handle:
-            try:
-                # This also ends the group's actors.
-                await asyncio.to_thread(ray.util.remove_placement_group, self._handle)
-            except RayError as error:
-                log.warning("Cannot yet give back the nodes of %s: %s", self.id, error)
-                await asyncio.sleep(_RECONSIDER_EVERY)
-            else:
-                self._handle = self.reservation = None
+        await self.booking.release()

@@ -74,7 +74,7 @@ class RayRuntime(Roster):
             await self._look()
         free = dict(self._free)
         for group in map(self._members.get, set(without)):
-            if isinstance(group, Group) and (held := group.reservation):
+            if isinstance(group, Group) and (held := group.booking.reservation):
                 for node, bundle in zip(held.nodes, held.bundles, strict=False):
                     if left := free.get(node):
                         free[node] = left | {
@@ -88,7 +88,7 @@ class RayRuntime(Roster):
         self._totals = list((await asyncio.to_thread(cluster.totals)).values())
         self._free = await asyncio.to_thread(cluster.available)
         # Asked last, so that a group that has just been placed is never taken for a stranger's.
-        await asyncio.gather(*(group.locate() for group in self._groups() if not group.reservation))
+        await asyncio.gather(*(group.booking.locate() for group in self._groups()))
         self._looked = time.monotonic()
 
     def _launch(self, order: Order) -> Group:
