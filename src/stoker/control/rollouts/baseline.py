@@ -93,7 +93,7 @@ async def _status(ask: Asker, route: str) -> int:
     return 200
 
 
-async def probe(ask: Asker, route: str, outcomes: Outcomes, discount: float = 1.0) -> None:
+async def probe(ask: Asker, route: str, outcomes: Outcomes) -> None:
     start = time.monotonic()
     try:
         async with understood():
@@ -101,5 +101,5 @@ async def probe(ask: Asker, route: str, outcomes: Outcomes, discount: float = 1.
     except Wrong:
         outcomes.errors += 1
     else:
-        outcomes.latencies.append((time.monotonic() - start) / discount)
+        outcomes.latencies.append(time.monotonic() - start)
     outcomes.requests += 1

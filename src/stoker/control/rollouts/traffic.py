@@ -22,6 +22,8 @@ from stoker.store import routing
 # A few busy conversations can all fall to the candidate. It is then slower for its load, and only
 # a slowdown beyond this factor counts against it.
 _OVERLOAD_DISCOUNT: Final = 3.0
+# In place, the two releases are probed minutes apart, and the machine's load may have changed.
+_UNPAIRED_DISCOUNT: Final = 1.5
 
 
 async def shift(run: Run) -> None:
@@ -52,6 +54,14 @@ def discount(old_requests: int, new_requests: int, old_replicas: int) -> float:
     return _OVERLOAD_DISCOUNT if overloaded else 1.0
 
 
+def _verdict(old: Outcomes, new: Outcomes, fair: list[float], final: bool) -> Verdict:
+    """The discounted latencies decide, and the report gives those that were measured."""
+    measured = judge(old, new, final=final)
+    if measured.worse and not judge(old, replace(new, latencies=fair), final=final).worse:
+        return Verdict((), measured.summary)
+    return measured
+
+
 class _Trial:
     def __init__(self, run: Run) -> None:
         self.run = run
@@ -59,18 +69,19 @@ class _Trial:
         self.route = self.before.readings.menu.main if self.before.readings else None
         self.old, self.new = Outcomes(), Outcomes()
         self.old_probes, self.new_probes = Outcomes(), Outcomes()
+        self.fair_probes: list[float] = []
         self.old_replicas = 1
 
     def verdicts(self, *, final: bool = False) -> dict[str, Verdict]:
         found = {}
         if self.new.requests:
             factor = discount(self.old.requests, self.new.requests, self.old_replicas)
-            new = replace(self.new, latencies=[each / factor for each in self.new.latencies])
+            fair = [each / factor for each in self.new.latencies]
             # With no old replica, its probes are all that is known of its errors.
             old = self.old if self.old_replicas else replace(self.old_probes, latencies=[])
-            found["Clients"] = judge(old, new, final=final)
+            found["Clients"] = _verdict(old, self.new, fair, final)
         if self.new_probes.requests:
-            found["Probes"] = judge(self.old_probes, self.new_probes, final=final)
+            found["Probes"] = _verdict(self.old_probes, self.new_probes, self.fair_probes, final)
         return found
 
     def worse(self, *, final: bool = False) -> bool:
@@ -79,7 +90,7 @@ class _Trial:
     async def beside(self, kept: Target) -> None:
         for step in STEPS:
             scene = await self.run.until(
-                lambda scene: scene.ready(self.run.new) and scene.ready(self.run.old),
+                lambda scene: scene.ready(self.run.new) and scene.decided(),
                 self.run.tools.settings.rollout_start_timeout,
             )
             self.old_replicas = max(1, len(scene.ready(self.run.old)))
@@ -102,6 +113,7 @@ class _Trial:
             and self.new_probes.requests < self.old_probes.requests
         ):
             await baseline.probe(ask, self.route, self.new_probes)
+        self.fair_probes = [each / _UNPAIRED_DISCOUNT for each in self.new_probes.latencies]
         if not self.worse(final=True):
             await self._step(STEPS[0], replace(kept, share=0), 1.0)
 
@@ -121,8 +133,8 @@ class _Trial:
             unused = not (old_now or new_now) and elapsed > 4 * settings.sync_interval
             if self.worse() or self.new.requests >= step.requests or (unused and not probing):
                 return
-            on_pace = min(old_now, new_now) / (step.requests - new_before) * settings.rollout_step
-            if probing and on_pace <= elapsed:
+            due = (step.requests - new_before) * elapsed / settings.rollout_step
+            if probing and min(old_now, new_now) <= due:
                 await self._probe(step, discount(old_now, new_now, self.old_replicas))
             else:
                 await asyncio.sleep(POLL)
@@ -136,9 +148,8 @@ class _Trial:
             return
         end = time.monotonic() + POLL
         while time.monotonic() < end and (count := self.new_probes.requests) < step.requests:
-            pair = [
-                (old[count % len(old)], self.old_probes, 1.0),
-                (new[0], self.new_probes, factor),
-            ]
-            for replica, outcomes, divisor in pair[:: 1 if count % 2 else -1]:
-                await baseline.probe(run.asker(replica), self.route, outcomes, divisor)
+            pair = [(old[count % len(old)], self.old_probes), (new[0], self.new_probes)]
+            for replica, outcomes in pair[:: 1 if count % 2 else -1]:
+                await baseline.probe(run.asker(replica), self.route, outcomes)
+        latest = self.new_probes.latencies[len(self.fair_probes) :]
+        self.fair_probes += [each / factor for each in latest]
