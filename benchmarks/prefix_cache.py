@@ -1,7 +1,10 @@
-"""Cached tokens and time to first token on two real vLLM replicas, behind four routers.
+"""Cached tokens and time to first token on two real vLLM replicas, behind each router.
 
 Neither replica can cache all the conversations, but together they can. Every router gets the same
 conversations in the same order, under a first line of its own so that none inherits a cache.
+
+vllm-router reads no prefix from chat requests, so the conversations are also sent as plain prompts,
+where it does.
 """
 
 import argparse
@@ -31,6 +34,7 @@ from tests.support import real
 from tests.support.fake_engine.language import WORDS
 from tests.support.waiting import free_port
 
+CHAT, PLAIN = "chat/completions", "completions"
 CONVERSATIONS, TURNS, CLIENTS = 16, 5, 4
 # A conversation fills three blocks of 128 tokens and starts a fourth, so a replica holds about 12.
 DOCUMENT_WORDS, BLOCKS = 350, 48
@@ -60,12 +64,16 @@ def engines(release, assets, folder):
         yield list(started)
 
 
-def ask(http, messages):
+def ask(http, messages, route=CHAT):
     """Seconds to the first token, and the engine's usage."""
-    body = {"model": "model", "messages": messages, "max_tokens": 2, "temperature": 0}
+    body = {"model": "model", "max_tokens": 2, "temperature": 0}
+    if route == CHAT:
+        body["messages"] = messages
+    else:
+        body["prompt"] = "".join(f"{m['role']}: {m['content']}\n" for m in messages) + "assistant:"
     body |= {"stream": True, "stream_options": {"include_usage": True}}
     began, first, usage = time.monotonic(), None, None
-    with http.stream("POST", "/v1/chat/completions", json=body) as reply:
+    with http.stream("POST", f"/v1/{route}", json=body) as reply:
         for line in reply.raise_for_status().iter_lines():
             if line.startswith("data: {"):
                 first = first or time.monotonic() - began
@@ -73,14 +81,14 @@ def ask(http, messages):
     return first, usage
 
 
-def converse(server, label, seed):
+def converse(server, route, label, seed):
     """Each conversation has a document of its own. Within a turn they come in random order."""
     rng = random.Random(seed)
 
     def words(count):
         return " ".join(rng.choices(WORDS, k=count))
 
-    system = {"role": "system", "content": f"{label} {seed}. Answer questions about the text."}
+    system = {"role": "system", "content": f"{label}. Answer questions about the text."}
     talks = [
         [system, {"role": "user", "content": words(DOCUMENT_WORDS)}] for _ in range(CONVERSATIONS)
     ]
@@ -92,7 +100,7 @@ def converse(server, label, seed):
     ):
         for _ in range(TURNS):
             rng.shuffle(talks)
-            results += clients.map(lambda messages: ask(http, messages), talks)
+            results += clients.map(lambda messages: ask(http, messages, route), talks)
             for messages in talks:
                 messages.append({"role": "assistant", "content": words(8)})
                 messages.append({"role": "user", "content": words(8)})
@@ -113,30 +121,36 @@ def figures(results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     peers.install("vllm-router")
     peers.install("smg")
     release, assets = prepare()
     isolate()
-    rows = {}
+    rows, both = {}, (CHAT, PLAIN)
     with tempfile.TemporaryDirectory() as name, engines(release, assets, Path(name)) as urls:
         routers = {
-            "Stoker": gateway.stoker(urls, Path(name) / "home"),
-            "vllm-router cache_aware": peers.router("vllm-router", "cache_aware", urls),
-            "smg cache_aware": peers.router("smg", "cache_aware", urls),
-            "vllm-router round_robin": peers.router("vllm-router", "round_robin", urls),
+            "Stoker": (gateway.stoker(urls, Path(name) / "home"), both),
+            "vllm-router": (peers.router("vllm-router", "cache_aware", urls), both),
+            "smg": (peers.router("smg", "cache_aware", urls), [CHAT]),
+            "round robin": (peers.router("vllm-router", "round_robin", urls), [CHAT]),
         }
-        for number, (router, started) in enumerate(routers.items()):
+        for router, (started, routes) in routers.items():
             with started as server:
-                runs = [converse(server, number, seed) for seed in options.seeds]
-            rows[router] = figures([result for run in runs for result in run])
-            print(router, "by seed:", [round(figures(run)["cached %"], 1) for run in runs])
+                for route in routes:
+                    results = converse(server, route, len(rows), options.seed)
+                    rows[f"{router}, {route}"] = figures(results)
     report.table(rows)
-    ratio = rows["Stoker"]["cached %"] / rows["vllm-router cache_aware"]["cached %"]
-    target = report.target("the cached share over vllm-router's", ratio, at_least=1)
+    targets = [
+        report.target(
+            f"the cached share over vllm-router's on {route}",
+            rows[f"Stoker, {route}"]["cached %"] / rows[f"vllm-router, {route}"]["cached %"],
+            at_least=1,
+        )
+        for route in both
+    ]
     if len(sys.argv) == 1:
-        report.save("prefix_cache", {"routers": rows, "targets": [target]})
+        report.save("prefix_cache", {"routers": rows, "targets": targets})
 
 
 if __name__ == "__main__":

@@ -72,6 +72,13 @@ def test_questions_about_one_document_go_to_one_replica(ask):
     assert len(homes) > 1
 
 
+def test_a_plain_prompt_stays_put_as_it_grows():
+    fleet = Fleet(range(8))
+    for number in range(10):
+        prompts = [text(number, 50_000)[:size] for size in (300, 1500, 3000, 9000, 50_000)]
+        assert len({fleet.send(Affinity(json.dumps(prompt).encode())) for prompt in prompts}) == 1
+
+
 def test_documents_behind_a_long_shared_system_prompt_keep_a_replica_each():
     fleet, system = Fleet(range(8)), text(0, 6000)
     for number in range(100):

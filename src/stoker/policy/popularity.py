@@ -51,8 +51,9 @@ class Popularity:
             self._clock += 1
             self._total = self._total * self._fade + 1
         opening, prompt, clock = affinity.opening, affinity.prompt, self._clock
-        # A few hundred bytes in common mean little for a long opening.
-        step = 0 if opening < 2048 else 4 if opening < 8192 else _CHAINED
+        # A few hundred bytes in common mean little for a long opening. But plain text has no
+        # opening that stays as it is, and must not move when it grows.
+        step = 0 if opening < 2048 or opening == len(prompt) else 4 if opening < 8192 else _CHAINED
         start = seed = shared = spread = rest = 0
         while (end := _LENGTHS[step]) < opening:
             prefix = digest(prompt[start:end], seed)
