@@ -37,7 +37,7 @@ class Affinity:
 
 def _opening(prompt: bytes) -> int:
     # Quotes inside a JSON string are escaped, so text cannot imitate these markers.
-    find = bytes.find if len(prompt) < 2 * _WINDOW else _leap
+    find = bytes.find if len(prompt) < 2 * _WINDOW else leap
     user = find(prompt, b'"user"', 0) if prompt.startswith(b"[") else -1
     if user < 0:
         return len(prompt)
@@ -49,8 +49,8 @@ def _opening(prompt: bytes) -> int:
     return prompt.rfind(b"}", 0, start if start > 0 else reply) + 1
 
 
-def _leap(prompt: bytes, marker: bytes, start: int) -> int:
-    """Like `find`, but passes text without quotes at the far higher speed of a one-byte search."""
+def leap(prompt: bytes, marker: bytes, start: int) -> int:
+    """`find` for a marker that begins with a quote. It passes text without quotes far faster."""
     while (start := prompt.find(b'"', start)) >= 0:
         if (found := prompt.find(marker, start, start + _WINDOW + len(marker))) >= 0:
             return found
