@@ -35,6 +35,16 @@ def test_a_request_that_fails_everywhere_gets_the_engines_own_error(rig, engines
     assert not any(load.suspect for load in rig.report().replicas.values())
 
 
+@pytest.mark.slow
+def test_an_engine_that_fails_only_its_probes_is_not_shut_out(gateway, engine):
+    rig = gateway(stall_timeout=1).publish(model(engine, releases=[release(kind="urls")]))
+    engine.fault("status", count=1000, match='"Hi"')
+    engine.fault("status", match="story")
+    reply = rig.post(chat())
+    assert (reply.status_code, "told to refuse" in reply.text) == (500, True)
+    until(lambda: rig.post(chat()).status_code == 200)
+
+
 def test_a_plain_answer_that_ends_early_is_not_passed_on(rig, engine):
     with Scripted('{"choices": [{"message": ') as broken:
         rig.publish(model(broken, engine, releases=[release()]))

@@ -166,4 +166,5 @@ def test_a_cut_stream_learns_when_no_replica_is_coming(rig, engine, background):
     rig.publish(model(refusal="Out of memory."))
     name, data = reply.result().text.strip().split("\n")[-2:]
     assert name == "event: error"
-    assert "Out of memory" in json.loads(data[6:])["message"]
+    message = json.loads(data[6:])["message"]
+    assert ("closed the connection" in message, "Out of memory" in message) == (True, True)

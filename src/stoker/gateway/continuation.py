@@ -98,14 +98,14 @@ def is_plain_text(request: Request) -> bool:
     parts = (
         part
         for message in value(fields, "messages") or ()
-        if isinstance(message.get("content"), list)
+        if isinstance(message, dict) and isinstance(message.get("content"), list)
         for part in message["content"]
     )
     logprobs = value(fields, "logprobs")
     return (
         (logprobs is None or logprobs is False)
         and value(fields, "response_format") in (None, {"type": "text"})
-        and all(isinstance(part, str) or part.get("type") == "text" for part in parts)
+        and all(not isinstance(part, dict) or part.get("type") == "text" for part in parts)
     )
 
 
@@ -218,7 +218,7 @@ class Continuation:
 
 
 def usage_event(head: Event, counts: Counts) -> Event:
-    prompt, completion, _ = counts
+    prompt, completion = counts.prompt, counts.completion
     usage = {
         "prompt_tokens": prompt,
         "total_tokens": prompt + completion,

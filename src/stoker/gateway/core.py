@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import logging
 import re
 import secrets
 import socket
@@ -24,6 +25,8 @@ from stoker.spec.keys import Key
 from stoker.spec.settings import Settings
 from stoker.spec.table import ModelLoad, Outcomes, ReplicaLoad, Report
 from stoker.store.database import Database
+
+log = logging.getLogger(__name__)
 
 HeaderPairs = Iterable[tuple[bytes, bytes]]
 
@@ -167,9 +170,12 @@ class Gateway:
         period = min(0.5, settings.stall_timeout / 8, settings.reader_timeout / 4)
         for turn in itertools.count(1):
             await asyncio.sleep(period)
-            self._health.review()
-            self._dispatcher.review()
-            self._relays.review(period)
+            try:
+                self._health.review()
+                self._dispatcher.review()
+                self._relays.review(period)
+            except Exception:
+                log.exception("The gateway could not review its open requests.")
             if turn % _TRIM_EVERY == 0:
                 for replica in self.fleet.replicas.values():
                     replica.pool.trim()

@@ -64,7 +64,7 @@ class Dispatcher:
         if call.replica is not None:
             replica = self._fleet.replicas.get(call.replica)
             return _take(request, replica) if replica else None
-        limit = _limit(model, call.batch)
+        limit = _limit(model, True) if call.batch else model.entry.max_concurrent
         if (replica := model.only) and request.adapter is None:
             return _take(request, replica) if replica.in_flight < limit else None
         affinity = _affinity(request)
@@ -159,9 +159,7 @@ class Dispatcher:
         if waited > patience:
             why = f"became free within {patience:g} s (setting queue_timeout)"
             return _no_replica(request, why, "queue_timeout")
-        # Stoker cannot replace an engine that someone else runs.
-        hosted = model.groups and all(g.entry.kind == "urls" for g in model.groups.values())
-        if hosted and not model.usual and waited > self._settings.stall_timeout / 2:
+        if not model.usual and waited > self._settings.stall_timeout / 2 and model.hosted:
             return _no_replica(request, "is answering", "no_replica")
         return None
 

@@ -1,6 +1,8 @@
 """One request's life: its attempts, the decision after each failure, and its account."""
 
+import asyncio
 import time
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from typing import Final
 
@@ -13,12 +15,12 @@ from stoker.gateway.calls import JSON, Answer
 from stoker.gateway.dispatch import Dispatcher
 from stoker.gateway.fleet import Group, Replica
 from stoker.gateway.health import Health
-from stoker.gateway.metering import Counts, Meter
+from stoker.gateway.metering import NOTHING, Counts, Meter
 from stoker.gateway.request import Request
 from stoker.gateway.routes import Route
 from stoker.gateway.upstream import Lost, Reply, Stalled, Unreachable
 from stoker.policy.retries import QUARANTINE
-from stoker.spec.errors import EngineError
+from stoker.spec.errors import EngineError, StokerError
 
 # An error that engines give while they stay well is the request's own doing.
 _ERRORS_FROM_LIVE_ENGINES: Final = 3
@@ -36,6 +38,10 @@ class Parts:
     meter: Meter
 
 
+class Poisonous(EngineError):
+    code = "poisonous_request"
+
+
 class Refused(Lost):
     """The engine answered with an error. If no attempt does better, the client gets that."""
 
@@ -44,21 +50,35 @@ class Refused(Lost):
         self.answer = answer
 
 
-class Exchange:
-    # Most requests succeed at once, so what concerns failures starts as these class values.
-    _avoid: frozenset[Replica] = frozenset()
-    _failures = _live_errors = _moves = _turn = 0
-    # A release on trial that refused the request. That was its fault if another accepts it.
-    _doubted: Group | None = None
-    _sent_at = 0.0
-    _closed = False
+@dataclass(slots=True)
+class _History:
+    """What has gone wrong with one request."""
 
+    avoid: tuple[Replica, ...] = ()
+    loss: Lost | None = None
+    # In a row, with nothing new for the client between them.
+    failures: int = 0
+    live_errors: int = 0
+    moves: int = 0
+    # A release on trial that refused the request. That was its fault if another accepts it.
+    doubted: Group | None = None
+
+
+_SPOTLESS: Final = _History()
+
+
+class Exchange:
     def __init__(self, request: Request, parts: Parts) -> None:
         """Counts against the key's limits. `close` must follow."""
         self.request = request
         self._parts = parts
         call, model = request.call, request.model
         self._account = None
+        self._closed = False
+        self._history = _SPOTLESS
+        # The latest attempt's place among its replica's, and its start if it is being timed.
+        self._turn = 0
+        self._sent_at = 0.0
         if call.internal:
             return
         if model.budget.wary:
@@ -91,16 +111,28 @@ class Exchange:
                     replica.answered += request.route.works
                     self.succeeded(counts)
                     return Answer(reply.status, body, replica.id, reply.content_type)
+        except asyncio.CancelledError:
+            # The engine tells nobody what an answer that was given up had cost.
+            counts = NOTHING if self._turn else None
+            raise
         finally:
             self.close(counts)
 
     def seat(self) -> Replica | None:
-        return self._parts.dispatcher.seat(self.request, self._avoid)
+        return self._parts.dispatcher.seat(self.request, self._history.avoid)
 
     async def wait(self) -> Replica:
-        return await self._parts.dispatcher.wait(self.request, retry=bool(self._avoid))
+        loss = self._history.loss
+        try:
+            return await self._parts.dispatcher.wait(self.request, retry=loss is not None)
+        except StokerError as error:
+            if loss:
+                error.message = f"The engine {loss}. {error.message}"
+            raise
 
-    async def send(self, body: bytes, route: Route | None = None, *, eager: bool = False) -> Reply:
+    def send(
+        self, body: bytes, route: Route | None = None, *, eager: bool = False
+    ) -> Awaitable[Reply]:
         request, call, replica = self.request, self.request.call, self.request.replica
         assert replica
         route = route or request.route
@@ -114,15 +146,18 @@ class Exchange:
         if replica.group.outcomes:
             self._sent_at = time.monotonic()
         message = replica.pool.message(target, body, call.method, content_type, call.traceparent)
-        movable = self._moves < _MOVES and call.replica is None
-        return await replica.pool.send(message, eager=eager, movable=movable)
+        movable = self._history.moves < _MOVES and call.replica is None
+        return replica.pool.send(message, eager=eager, movable=movable)
 
     async def recover(self, loss: Lost, *, progressed: bool = False) -> Answer | None:
         """Returns None if there is to be another attempt. Otherwise returns or raises the end."""
         request, replica = self.request, self.request.replica
         assert replica
         last = replica.sent == self._turn
-        self._avoid |= {replica}
+        if self._history is _SPOTLESS:
+            self._history = _History()
+        self._history.avoid += (replica,) * (replica not in self._history.avoid)
+        self._history.loss = loss
         if isinstance(loss, Unreachable):
             self._parts.health.condemn(replica, str(loss))
         if isinstance(loss, Refused) and (loss.answer.status < 500 or loss.answer.status == 501):
@@ -130,7 +165,7 @@ class Exchange:
         else:
             # The slot is held until the verdict, or a dead replica would be given the next waiter.
             again = await self._judge(loss, replica, last=last, progressed=progressed)
-        self.release()
+        self._parts.dispatcher.release(request)
         if again and request.call.replica is None:
             if request.model.budget.wary and not request.call.internal:
                 self._refuse_poison()
@@ -138,9 +173,6 @@ class Exchange:
         if isinstance(loss, Refused):
             return loss.answer
         raise EngineError(f"The engine of {request.name!r} {loss} (replica {replica.id}).")
-
-    def release(self) -> None:
-        self._parts.dispatcher.release(self.request)
 
     def succeeded(self, counts: Counts) -> None:
         request, replica = self.request, self.request.replica
@@ -151,11 +183,11 @@ class Exchange:
             budget.acquit(digest(request.call.body))
         if replica.group.outcomes and not request.call.internal:
             # Only a first attempt at interactive work is a fair measure of speed.
-            timed = self._sent_at and not self._avoid and not request.call.batch
+            timed = self._sent_at and not self._history.loss and not request.call.batch
             latency = (time.monotonic() - self._sent_at) / max(1, counts.completion)
             replica.group.record(error=False, latency=latency if timed else None)
-            if self._doubted:
-                self._doubted.record(error=True)
+            if self._history.doubted:
+                self._history.doubted.record(error=True)
 
     def close(self, counts: Counts | None) -> None:
         """`counts` is None if no engine accepted the request."""
@@ -172,30 +204,34 @@ class Exchange:
 
     def _second_opinion(self, group: Group) -> bool:
         proven = any(not other.entry.on_trial for other in self.request.model.usual)
-        if not (group.entry.on_trial and proven) or self._doubted:
+        if not (group.entry.on_trial and proven) or self._history.doubted:
             return False
-        self._doubted = group
+        self._history.doubted = group
         return True
 
     async def _judge(self, loss: Lost, replica: Replica, *, last: bool, progressed: bool) -> bool:
-        request, model = self.request, self.request.model
-        self._failures = 1 if progressed else self._failures + 1
+        request, model, history = self.request, self.request.model, self._history
+        if progressed:
+            history.failures = history.live_errors = 0
         if not request.call.internal:
             replica.group.record(error=True)
         if isinstance(loss, Unreachable):
             # It cost no engine anything, and the replica is now out of the way.
-            self._failures -= 1
             return True
+        history.failures += 1
         spoke = isinstance(loss, Refused)
         if isinstance(loss, Stalled):
-            self._moves += 1
+            history.moves += 1
         elif await self._parts.health.lives(replica, by_work=spoke):
-            self._live_errors = spoke + (0 if progressed else self._live_errors)
-            if self._live_errors >= min(_ERRORS_FROM_LIVE_ENGINES, model.healthy + 1):
+            history.live_errors += spoke
+            if history.live_errors >= min(_ERRORS_FROM_LIVE_ENGINES, model.healthy + 1):
                 return False
-        elif not spoke and (last or not progressed):
+        elif spoke:
+            if model.hosted and not model.usual:
+                return False
+        elif last or not progressed:
             self._blame(replica, last=last and not progressed)
-        return model.budget.withdraw(self._failures)
+        return model.budget.withdraw(history.failures)
 
     def _blame(self, replica: Replica, *, last: bool) -> None:
         body = digest(self.request.call.body)
@@ -211,7 +247,3 @@ class Exchange:
                 f"Several engines of {request.name!r} died while they ran this very request, so "
                 f"it is refused for {QUARANTINE:.0f} s. `stoker logs` shows why they died."
             )
-
-
-class Poisonous(EngineError):
-    code = "poisonous_request"

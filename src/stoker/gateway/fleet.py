@@ -110,6 +110,11 @@ class Model:
     def healthy(self) -> int:
         return sum(len(group.healthy) for group in self.groups.values() if self.serves(group))
 
+    @property
+    def hosted(self) -> bool:
+        """Whether someone else runs its engines, so that no replacement will come."""
+        return {group.entry.kind for group in self.groups.values()} == {"urls"}
+
     def serves(self, group: Group) -> bool:
         return group.entry.share > 0 or group in self.usual
 

@@ -30,13 +30,17 @@ class _Exam:
 
 @dataclass(slots=True)
 class _Findings:
+    # A probe has failed, and the last one did so with an HTTP error.
     refused: bool
+    errs: bool = False
     works: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Health:
-    """After `stall_timeout` / 2 with work and no progress a replica is examined. At 3/4 it gets no
-    new requests, and at the full time those that it holds are moved.
+    """Examines a replica that has failed a request, or has had work and shown no progress.
+
+    Silence for half of `stall_timeout` starts the exam. At three quarters the replica gets no new
+    requests, and at the full time those that it holds are moved.
     """
 
     def __init__(self, fleet: Fleet, stall_timeout: float, changed: Callable[[Model], None]):
@@ -86,7 +90,8 @@ class Health:
 
     async def _conduct(self, replica: Replica, by_work: bool, silent_since: float | None) -> None:
         """Runs until the replica shows that it works, or is gone."""
-        since, answered = silent_since or time.monotonic(), replica.answered
+        began = time.monotonic()
+        since, answered = silent_since or began, replica.answered
         pause = min(_PROBE_EVERY, self._patience / 8)
         findings = _Findings(refused=replica.suspect)
         # Old probes stay open, as a slow engine needs time. New ones find a network's return.
@@ -104,13 +109,17 @@ class Health:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(findings.works.wait(), pause)
                 # An engine that is shutting down finishes its streams, and takes nothing new.
-                moving = replica.answered != answered and not findings.refused
-                if findings.works.is_set() or moving:
+                moving, answered = replica.answered != answered, replica.answered
+                now = time.monotonic()
+                since = now if moving else since
+                # It may be only the probe that it cannot serve, so it gets another chance.
+                pardoned = findings.errs and now - began >= self._patience / 2
+                if findings.works.is_set() or (moving and not findings.refused) or pardoned:
                     self._clear(replica)
                     return
                 if replica.pool.closed:
                     return
-                self._escalate(replica, time.monotonic() - since)
+                self._escalate(replica, now - since)
                 test = self._probe(replica, findings, by_work=True)
         finally:
             for probe in probes:
@@ -133,16 +142,18 @@ class Health:
             message = pool.message(b"/health", b"", b"GET")
         try:
             async with asyncio.timeout(self._patience):
-                reply = await pool.send(message, fresh=True)
-            if reply.status >= 500 and reply.status != 501:
-                raise Lost(f"answers {reply.status}")
+                status = (await pool.send(message, fresh=True)).status
         except (TimeoutError, StokerError):
-            pass
+            return
         except Lost as loss:
-            findings.refused = True
-            self._suspect(replica, str(loss))
+            cause, findings.errs = str(loss), False
         else:
-            findings.works.set()
+            if status < 500 or status == 501:
+                findings.works.set()
+                return
+            cause, findings.errs = f"answers {status}", True
+        findings.refused = True
+        self._suspect(replica, cause)
 
     def _suspect(self, replica: Replica, cause: str) -> None:
         if not replica.suspect:

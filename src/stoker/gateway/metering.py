@@ -1,7 +1,9 @@
 """What requests used, counted in memory until the store takes it."""
 
 import re
-from typing import Any, Final, NamedTuple
+from typing import Final
+
+from msgspec import Struct, ValidationError, convert
 
 from stoker.gateway.bodies import FALSE, NULL
 from stoker.gateway.request import Request
@@ -12,7 +14,7 @@ _NAME: Final = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
 _NAMES_PER_ROUTE: Final = 200
 
 
-class Counts(NamedTuple):
+class Counts(Struct, frozen=True, gc=False):
     prompt: int = 0
     completion: int = 0
     cached: int = 0
@@ -21,16 +23,36 @@ class Counts(NamedTuple):
 NOTHING: Final = Counts()
 
 
-def counts_of(usage: Any) -> Counts | None:
-    """Read a `usage` object of any route."""
+class _Details(Struct, gc=False):
+    cached_tokens: int | None = None
+
+
+class Reported(Struct, gc=False):
+    """A `usage` object, in the words of any route."""
+
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    input_tokens_details: _Details | None = None
+    total_tokens: int | None = None
+
+    def counts(self) -> Counts:
+        completion = self.completion_tokens or self.output_tokens or 0
+        prompt = self.prompt_tokens or self.input_tokens
+        details = self.prompt_tokens_details or self.input_tokens_details
+        return Counts(
+            prompt or max(0, (self.total_tokens or 0) - completion),
+            completion,
+            (details and details.cached_tokens) or 0,
+        )
+
+
+def counts_of(usage: object) -> Counts | None:
     try:
-        get = usage.get
-        completion = int(get("completion_tokens") or get("output_tokens") or 0)
-        prompt = get("prompt_tokens") or get("input_tokens") or get("total_tokens", 0) - completion
-        details = get("prompt_tokens_details") or get("input_tokens_details")
-        cached = details.get("cached_tokens") or 0 if details else 0
-        return Counts(max(0, int(prompt)), completion, int(cached))
-    except (AttributeError, TypeError, ValueError):
+        return convert(usage, Reported, strict=False).counts()
+    except ValidationError:
         return None
 
 

@@ -9,7 +9,7 @@ from stoker.gateway import fallback
 from stoker.gateway.bodies import decode, encode, split
 from stoker.gateway.calls import JSON, Answer
 from stoker.gateway.fleet import Replica
-from stoker.gateway.metering import NOTHING, Counts, counts_of
+from stoker.gateway.metering import NOTHING, Counts, Reported
 from stoker.gateway.request import Request
 from stoker.gateway.routes import CHAT
 from stoker.gateway.upstream import Lost
@@ -17,34 +17,34 @@ from stoker.spec.renames import MESSAGE_FIELDS
 
 # Quotes inside a JSON string are escaped, so a model's text cannot imitate these patterns.
 _STRING: Final = rb'"[^"\\]*(?:\\.[^"\\]*)*"'
-_TWINS: Final = [
-    (
-        b'"%s' % new.encode(),
-        re.compile(rb'"(?:%s|%s)": ?(%s)' % (old.encode(), new.encode(), _STRING)),
-        b'"%s":' % old.encode(),
-        b'"%s":' % new.encode(),
-    )
-    for old, new in MESSAGE_FIELDS.items()
-]
+_OLD: Final = b"reasoning_content"
+_NEW: Final = MESSAGE_FIELDS["reasoning_content"].encode()
+_REASONING: Final = re.compile(rb'"(?:%s|%s)": ?(%s)' % (_OLD, _NEW, _STRING))
 _ABORTED: Final = b'"finish_reason":"abort"'
 _QUOTED_ERROR: Final = 2000
+
+
+class _Summary(msgspec.Struct, gc=False):
+    model: str | None = None
+    usage: Reported | None = None
+
+
+_summarize: Final = msgspec.json.Decoder(_Summary, strict=False).decode
 
 
 def success(request: Request, replica: Replica, body: bytes) -> tuple[bytes, Counts]:
     """A plain reply as the client gets it, and what it used."""
     try:
-        fields: dict[str, Any] = split(body)
+        summary = _summarize(body)
     except msgspec.ValidationError:
         return body, NOTHING
-    except (msgspec.DecodeError, RecursionError):
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
         # A reply that ends with its connection shows in no other way that it was cut.
         if body.startswith(b"{") and not body.rstrip().endswith(b"}"):
             raise Lost("sent only part of its answer") from None
         return body, NOTHING
-    counts = counts_of(decode(fields["usage"])) if "usage" in fields else None
-    if "model" in fields:
-        fields["model"] = request.name
-        body = encode(fields)
+    if summary.model != request.name and summary.model is not None:
+        body = encode(split(body) | {"model": request.name})
     if request.route.dialect:
         if body.find(_ABORTED) >= 0:
             raise Lost("aborted the request")
@@ -52,15 +52,14 @@ def success(request: Request, replica: Replica, body: bytes) -> tuple[bytes, Cou
             body = fallback.mend_reply(request, body)
         if request.route is CHAT:
             body = with_both_names(body)
-    return body, counts or NOTHING
+    return body, summary.usage.counts() if summary.usage else NOTHING
 
 
 def with_both_names(data: bytes) -> bytes:
     """Clients read `reasoning` or `reasoning_content`, and an engine may write only one."""
-    for mark, pattern, old, new in _TWINS:
-        if data.find(mark) >= 0 and not (old in data and new in data):
-            data = pattern.sub(old + rb"\1," + new + rb"\1", data)
-    return data
+    if not _REASONING.search(data) or (b'"%s":' % _OLD in data and b'"%s":' % _NEW in data):
+        return data
+    return _REASONING.sub(lambda text: b'"%s":%s,"%s":%s' % (_OLD, text[1], _NEW, text[1]), data)
 
 
 def refusal(status: int, body: bytes, replica: Replica) -> Answer:

@@ -146,7 +146,6 @@ class Connection(asyncio.Protocol):
 
     def fail(self, error: Lost) -> None:
         self.transport.abort()
-        self.polled = False
         if self.reply:
             self.reply.error = error
             self._end(self.reply)
@@ -211,6 +210,7 @@ class Connection(asyncio.Protocol):
 
     def _end(self, reply: Reply) -> None:
         self.reply = reply.connection = None
+        self.polled = False
         self.pool.open.discard(reply)
         reply.wake()
 

@@ -33,11 +33,11 @@ async def read_body(receive: Receive, headers: dict[bytes, bytes], settings: Set
         if message["type"] != "http.request":
             raise ClientLeft
         parts.append(message.get("body", b""))
-        if not message.get("more_body"):
-            return b"".join(parts)
         size += len(parts[-1])
         if size > settings.max_body:
             raise too_large(settings)
+        if not message.get("more_body"):
+            return b"".join(parts)
 
 
 async def respond(
@@ -63,16 +63,17 @@ class Watchers:
     def __init__(self) -> None:
         self._young: dict[asyncio.Task[Any], Receive] = {}
         self._watching: dict[asyncio.Task[Any], asyncio.Task[None]] = {}
-        self._armed = False
+        # Set while the timer runs. Asking asyncio for the loop costs a system call.
+        self._loop: asyncio.AbstractEventLoop | None = None
 
     def add(self, receive: Receive) -> asyncio.Task[Any]:
         """Watch over the current task, whose request has been read to its end."""
-        task = asyncio.current_task()
+        task = asyncio.current_task(self._loop)
         assert task
         self._young[task] = receive
-        if not self._armed:
-            self._armed = True
-            task.get_loop().call_later(_WATCH_AFTER, self._watch_all)
+        if self._loop is None:
+            self._loop = task.get_loop()
+            self._loop.call_later(_WATCH_AFTER, self._watch_all)
         return task
 
     def watch_now(self, task: asyncio.Task[Any] | None = None) -> None:
@@ -89,7 +90,7 @@ class Watchers:
         return task in self._watching and self._watching[task].done()
 
     def _watch_all(self) -> None:
-        self._armed = False
+        self._loop = None
         for task in list(self._young):
             self.watch_now(task)
 
