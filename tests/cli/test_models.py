@@ -1,6 +1,8 @@
 """The commands that work on a running server."""
 
 import json
+import os
+import pty
 import shutil
 import subprocess
 import sys
@@ -119,6 +121,19 @@ def test_chat_reads_a_pipe_and_reports_a_broken_stream(run, client):
         ]
         engine.fault("status", status=400, match="refuse")
         assert run("chat", "far", "refuse", code=1).err.startswith("Error: ")
+
+
+def test_chat_on_a_terminal_holds_a_conversation(server, vllm):
+    keyboard, terminal = pty.openpty()
+    with os.fdopen(keyboard, "wb", buffering=0) as keys, os.fdopen(terminal) as stdin:
+        keys.write(b"What is the capital of France?\n\nAnd why?\n\x04")
+        said = server.run("chat", "chat", "--max-tokens", "8", stdin=stdin).stdout
+    (engine,) = vllm.engines()
+    sent = [request["body"] for request in engine.requests("/v1/chat/completions")]
+    question, answer, _ = next(b["messages"] for b in sent if "And why?" in str(b))
+    assert question == {"role": "user", "content": "What is the capital of France?"}
+    assert "Paris" in answer["content"]
+    assert answer["content"] in said
 
 
 def test_a_server_is_found_from_its_address_and_key_alone(run, server, monkeypatch, tmp_path):

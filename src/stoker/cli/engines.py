@@ -2,7 +2,6 @@
 
 import json
 import signal
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -13,7 +12,6 @@ from stoker.cli.output import note, say, show_json, show_table, size
 from stoker.cli.stages import open_stages
 from stoker.spec.errors import BadInput, Unavailable
 from stoker.spec.home import Home
-from stoker.spec.progress import Progress
 
 if TYPE_CHECKING:
     from stoker.spec.release import Release
@@ -48,9 +46,12 @@ def install(
     ] = None,
 ) -> None:
     """Build an engine's environment before a model needs it."""
+    from concurrent.futures import ThreadPoolExecutor
+
     from stoker.engines import resolve
     from stoker.runtimes.hardware import detect
     from stoker.spec.config import load_settings
+    from stoker.spec.progress import Progress
 
     settings = load_settings({})
     wanted = engine or settings.engine
