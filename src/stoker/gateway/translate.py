@@ -9,6 +9,7 @@ from stoker.gateway.bodies import FALSE, NULL, encode, mapping, value
 from stoker.gateway.fleet import Group
 from stoker.gateway.request import Request
 from stoker.gateway.routes import CHAT, RESPONSES
+from stoker.policy.affinity import leap
 from stoker.spec.errors import BadInput
 from stoker.spec.renames import MESSAGE_FIELDS, REQUEST_FIELDS, RETIRED_FIELDS
 from stoker.spec.table import ReleaseEntry
@@ -119,7 +120,7 @@ def _unhonoured(name: str, request: Request) -> BadInput:
 def _both_names_in_messages(fields: dict[str, Any], request: Request) -> None:
     """An engine does not list the fields of a message, and each version reads only one name."""
     for mark in _MESSAGE_MARKS:
-        if request.call.body.find(mark) >= 0:
+        if leap(request.call.body, mark, 0) >= 0:
             break
     else:
         return
