@@ -2,7 +2,7 @@
 
 Bare vLLM gets the command line, environment and cores that Stoker gave its own engine, and the two
 take turns. A real start varies by more than Stoker's share of it, so the starts are timed again
-with an engine that is ready at once.
+with the fake engine, which always takes the same time.
 """
 
 import argparse
@@ -150,13 +150,14 @@ def help_seconds():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--quick", action="store_true", help="only the engine that starts at once")
+    parser.add_argument("--quick", action="store_true", help="only the fake engine")
     options = parser.parse_args()
     results = {"help s": help_seconds()}
     targets = [report.target("seconds for `stoker --help`", results["help s"], at_most=0.3)]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        specs = {"fake": {"source": fake_weights(folder / "w"), "engine": FakeVllm(folder / "e")}}
+        fake = FakeVllm(folder / "environment", start_delay=2, token_rate=100)
+        specs = {"fake": {"source": fake_weights(folder / "weights"), "engine": fake}}
         if not options.quick:
             specs["vLLM"] = real.quick()
         for engine, spec in specs.items():
