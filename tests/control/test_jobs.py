@@ -1,6 +1,6 @@
 import asyncio
 
-from stoker.control.jobs import Jobs
+from stoker.control.reconcile.jobs import Jobs
 from stoker.spec.errors import BadInput
 
 

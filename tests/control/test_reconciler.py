@@ -1,11 +1,13 @@
 """The order of the reconciler's steps, which a running server is too quick to show."""
 
 import asyncio
+from dataclasses import replace
 
 import pytest
 
 from stoker.runtimes.base import Seen
 from stoker.spec.errors import Unavailable
+from stoker.spec.lifecycles import ReplicaState
 from stoker.spec.model import parse_spec
 from stoker.spec.plan import Target
 from stoker.spec.table import ReplicaLoad, Report
@@ -50,17 +52,20 @@ def test_a_replicas_row_is_committed_before_its_launch(database):
 def test_a_deposed_controller_writes_and_launches_nothing(database):
     async def scenario():
         paper.operations.deploy("m", spec())
-        await paper.fill()
+        [first] = await paper.fill()
         with database.write() as conn:
             conn.execute(leader.update().values(epoch=1))
-        paper.operations.scale("m", 2, 2)
+            replicas.add(
+                conn, [replace(first, id="successors", state=ReplicaState.STARTING, pid=None)]
+            )
+        paper.operations.scale("m", 3, 3)
         for _ in range(3):
             with pytest.raises(Deposed):
                 await paper.passes(1)
 
     paper = Paper(database)
     asyncio.run(scenario())
-    assert (states(paper), len(paper.runtime.seen)) == (["ready"], 1)
+    assert (states(paper), len(paper.runtime.seen)) == (["ready", "starting"], 1)
 
 
 def test_a_drain_waits_for_every_gateway_to_drop_the_replica_and_finish_on_it(database):

@@ -2,10 +2,10 @@
 
 import asyncio
 
-from stoker.control.jobs import Jobs
 from stoker.control.operations import Operations
-from stoker.control.parts import Parts
-from stoker.control.reconciler import Reconciler
+from stoker.control.reconcile.jobs import Jobs
+from stoker.control.reconcile.parts import Parts
+from stoker.control.reconcile.reconciler import Reconciler
 from stoker.runtimes.base import Room, Seen
 from stoker.spec.lifecycles import ReplicaState
 from stoker.spec.release import Release

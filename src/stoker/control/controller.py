@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import time
 
-from stoker.control.fleet import IDLE_TICK, Fleet
-from stoker.control.jobs import Jobs, log
-from stoker.control.parts import Parts
-from stoker.control.reconciler import Reconciler
+from stoker.control.reconcile.fleet import IDLE_TICK, Fleet
+from stoker.control.reconcile.jobs import Jobs, log
+from stoker.control.reconcile.parts import Parts
+from stoker.control.reconcile.reconciler import Reconciler
 from stoker.gateway.calls import Inference
 from stoker.runtimes.base import Runtime
 from stoker.spec.errors import StokerError
@@ -112,7 +112,7 @@ class Controller:
                         await self._sleep(min(fleet.tick, 0.1))
         except Deposed:
             raise
-        except (StokerError, TimeoutError) as error:
+        except Exception as error:
             log.warning("Stopping the engines without draining them. %s", error)
             await self._stop_unrecorded()
 

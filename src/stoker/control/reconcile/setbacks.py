@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from stoker.control.fleet import Fleet
+from stoker.control.reconcile.fleet import Fleet
 from stoker.policy.retries import restart_delay
 from stoker.spec.errors import StokerError
 from stoker.spec.lifecycles import ReplicaState
@@ -63,7 +63,7 @@ class Setbacks:
         if starting and (replica.created >= setback.last or not setback.failures):
             setback.failures += 1
         elif not starting and proven:
-            setback.crashes = 0
+            setback.crashes = setback.failures = 0
         elif not starting and replica.created >= setback.last:
             setback.crashes += 1
         setback.last, setback.error = fleet.now, StokerError(cause)

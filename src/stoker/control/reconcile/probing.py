@@ -5,8 +5,9 @@ import time
 from dataclasses import dataclass
 
 from stoker.engines import calls
+from stoker.engines.redact import redact
 from stoker.runtimes.base import Runtime
-from stoker.spec.errors import EngineError
+from stoker.spec.errors import EngineError, StokerError
 from stoker.spec.release import Release
 from stoker.spec.settings import Settings
 from stoker.spec.table import Endpoint
@@ -15,6 +16,11 @@ from stoker.spec.table import Endpoint
 _ROUNDS = 3
 # The part of one core above which an engine that shows no other sign is taken to be working.
 _BUSY = 0.1
+
+
+def out_of_order(url: str, error: StokerError) -> str:
+    """What is said of an engine that someone else runs. Its address may hold a password."""
+    return f"{redact(url)} does not work: {error.message}"
 
 
 @dataclass(frozen=True)

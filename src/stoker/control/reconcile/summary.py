@@ -5,9 +5,9 @@ from functools import partial
 
 from sqlalchemy import Connection
 
-from stoker.control import adapters
-from stoker.control.fleet import Fleet
-from stoker.control.parts import Parts
+from stoker.control.reconcile import adapters
+from stoker.control.reconcile.fleet import Fleet
+from stoker.control.reconcile.parts import Parts
 from stoker.spec.lifecycles import ReplicaState
 from stoker.spec.progress import Step
 from stoker.store import events, features, models, releases

@@ -3,18 +3,18 @@
 import asyncio
 from functools import partial
 
-from stoker.control import table
-from stoker.control.admitting import Admitting
-from stoker.control.converging import Converging
-from stoker.control.draining import Draining
-from stoker.control.fleet import Fleet
-from stoker.control.health import Health
-from stoker.control.parts import Parts
-from stoker.control.preparing import Preparing
-from stoker.control.processes import Processes
-from stoker.control.room import MakingRoom
-from stoker.control.scaling import Scaling
-from stoker.control.summary import summarise
+from stoker.control.reconcile import table
+from stoker.control.reconcile.admitting import Admitting
+from stoker.control.reconcile.converging import Converging
+from stoker.control.reconcile.draining import Draining
+from stoker.control.reconcile.fleet import Fleet
+from stoker.control.reconcile.health import Health
+from stoker.control.reconcile.parts import Parts
+from stoker.control.reconcile.preparing import Preparing
+from stoker.control.reconcile.processes import Processes
+from stoker.control.reconcile.room import MakingRoom
+from stoker.control.reconcile.scaling import Scaling
+from stoker.control.reconcile.summary import summarise
 from stoker.spec.table import ModelEntry
 from stoker.store import events, routing
 from stoker.store.database import Database
@@ -70,6 +70,8 @@ class Reconciler:
 
     def read(self) -> Fleet:
         with self._database.read() as conn:
+            # A deposed controller must not launch the rows that its successor has committed.
+            Database.require_lead(conn, self._epoch)
             return Fleet(conn)
 
     def _keep_house(self, fleet: Fleet) -> None:

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from stoker.control.converging import least_missed, retire
-from stoker.control.fleet import Fleet
-from stoker.control.parts import Parts
+from stoker.control.reconcile.converging import least_missed, retire
+from stoker.control.reconcile.fleet import Fleet
+from stoker.control.reconcile.parts import Parts
 from stoker.policy.room import Claim, Tenant, evictable, in_turn
 from stoker.policy.scaling import Scaler
 from stoker.spec.lifecycles import ReplicaState

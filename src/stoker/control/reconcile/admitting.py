@@ -3,12 +3,12 @@
 import asyncio
 from functools import partial
 
-from stoker.control import adapters
 from stoker.control.checks import failed_check
-from stoker.control.fleet import Fleet
-from stoker.control.parts import Parts
-from stoker.control.probing import Prober
-from stoker.control.processes import WAKING
+from stoker.control.reconcile import adapters
+from stoker.control.reconcile.fleet import Fleet
+from stoker.control.reconcile.parts import Parts
+from stoker.control.reconcile.probing import Prober, out_of_order
+from stoker.control.reconcile.processes import WAKING
 from stoker.engines import calls
 from stoker.spec.errors import EngineError, NotFound, Unavailable
 from stoker.spec.lifecycles import ReplicaState
@@ -42,23 +42,26 @@ class Admitting:
         prober = Prober(
             parts.settings, parts.runtime, replica.id, replica.endpoint, release.release
         )
-        ask = release.capabilities is None
+        waking = replica.detail == WAKING
+        # Behind a command or an address, the engine may change while the release does not.
+        pinned = release.release.kind not in ("command", "urls")
+        ask = not waking and not (pinned and release.capabilities)
         if replica.url:
             work = partial(_reach, prober, ask)
         else:
-            work = partial(self._start, prober, ask, replica.detail == WAKING)
+            work = partial(self._start, prober, ask, waking)
         key = "first probe", replica.id, replica.since, replica.endpoint
         outcome = parts.jobs.poll(key, work, repeat=1.0 if replica.detail and replica.url else None)
         if outcome is None:
             fleet.return_within(0.5)
             return False
         if outcome.error and replica.url:
-            fleet.edit(replica, detail=f"{replica.url} does not work: {outcome.error.message}")
+            fleet.edit(replica, detail=out_of_order(replica.url, outcome.error))
         elif outcome.error:
             parts.setbacks.replica_failed(fleet, replica, outcome.error.message)
         elif replica.url:
             fleet.edit(replica, detail="")
-        if ask and outcome.value and outcome.value != Capabilities():
+        if outcome.value and outcome.value not in (Capabilities(), release.capabilities):
             fleet.learn(replica.release, outcome.value)
         return outcome.error is None
 

@@ -1,13 +1,13 @@
-"""Phase: start, wake and drain replicas until each model's match its plan."""
+"""Phase: start, wake and drain replicas until each model matches its plan."""
 
 import re
 import secrets
 from collections.abc import Container
 from functools import partial
 
-from stoker.control.fleet import Fleet
-from stoker.control.parts import Parts
-from stoker.control.processes import WAKING
+from stoker.control.reconcile.fleet import Fleet
+from stoker.control.reconcile.parts import Parts
+from stoker.control.reconcile.processes import WAKING
 from stoker.spec.lifecycles import ReplicaState
 from stoker.spec.plan import Target
 from stoker.store.models import ModelRow
@@ -44,17 +44,16 @@ class Converging:
             retire(fleet, replica)
         missing = wanted - len(active)
         # A draining replica with a reason is promised to another model.
-        for replica in [r for r in mine if r.state is _R.DRAINING and not r.detail][
-            : max(0, missing)
-        ]:
-            fleet.move(replica, _R.READY)
-            missing -= 1
+        for replica in mine:
+            if missing > 0 and replica.state is _R.DRAINING and not replica.detail:
+                fleet.move(replica, _R.READY)
+                missing -= 1
         for replica in mine:
             if replica.state is _R.WARM:
                 self._rest(fleet, replica, wake=missing > 0)
                 missing -= 1
-            elif replica.state is _R.STOPPING and replica.faulty:
-                missing -= fleet.now - replica.since < _VACATING
+            elif replica.faulty and fleet.now - replica.since < _VACATING:
+                missing -= 1
         if missing <= 0 or not may_launch:
             return
         setback = self._parts.setbacks.of(model, target.release)

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from stoker.control import adapters
-from stoker.control.fleet import Fleet
-from stoker.control.parts import Parts
-from stoker.control.probing import Prober
+from stoker.control.reconcile import adapters
+from stoker.control.reconcile.fleet import Fleet
+from stoker.control.reconcile.parts import Parts
+from stoker.control.reconcile.probing import Prober, out_of_order
 from stoker.spec.lifecycles import ReplicaState
 from stoker.spec.table import ReplicaLoad
 from stoker.store.replicas import ReplicaRow
@@ -60,7 +60,7 @@ class Health:
         if outcome.error is None:
             pulse.felt = fleet.now
         elif replica.url:
-            cause = f"{replica.url} does not work: {outcome.error.message}"
+            cause = out_of_order(replica.url, outcome.error)
             fleet.move(replica, ReplicaState.STARTING, cause)
             fleet.edit(replica, adapters={})
             fleet.note(replica, cause, "error")

@@ -1,0 +1,1 @@
+"""The reconciler. `reconciler.py` lists its phases, and most files here are one of them."""
