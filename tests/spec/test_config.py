@@ -170,6 +170,8 @@ def test_file_may_hold_one_mebibyte_also_after_its_aliases_are_expanded(load):
     assert "1 MiB" in refusal(load, padded + "#", TooLarge)
     levels = [f"x-{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 10)}]\n" for n in range(20)]
     assert "aliases expanded" in refusal(load, "x-0: &a0 x\n" + "".join(levels), TooLarge)
+    wide = "x-0: &a {" + ", ".join(f"k{n}: 1" for n in range(2000)) + "}\nmodels:\n"
+    assert "aliases expanded" in refusal(load, wide + "  <<: *a\n" * 100_000, TooLarge)
 
 
 def test_flood_of_mistakes_is_cut_short(load):

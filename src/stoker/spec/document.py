@@ -125,7 +125,7 @@ def parse_document(text: str, name: str) -> Document:
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str, name: str) -> str:
-    lines = text.split("\n")
+    lines = [line[:1000] for line in text.split("\n")]
     number = min(error.problem_mark.line, len(lines) - 1) if error.problem_mark else 0
     cause = f"This is not YAML: {error.problem}"
     if error.context and error.context_mark:
@@ -176,8 +176,6 @@ class _Reader:
                 self.anchors[event.anchor] = node
         if len(path) + node.height > MAX_DEPTH:
             self._stop(line, f"This is nested more than {MAX_DEPTH} deep.")
-        if node.size > MAX_BYTES:
-            raise TooLarge(f"{self.name}:{line}: With its aliases expanded, this is over 1 MiB.")
         return node
 
     def _written(self, event: Any, line: int, path: KeyPath) -> _Node:
@@ -189,15 +187,18 @@ class _Reader:
                 self._stop(line, f"{_HARD_SPACE_CAUSE}.")
             return _Node(line, event.value, plain, len(event.value.encode()) + 1)
         children: list[_Node] = []
-        mapping = isinstance(event, yaml.MappingStartEvent)
+        size, mapping = 1, isinstance(event, yaml.MappingStartEvent)
         while not isinstance(inner := next(self.events), yaml.CollectionEndEvent):
             is_value = mapping and len(children) % 2
             key = self._key(children[-1], path) if is_value else len(children)
-            children.append(self._node(inner, (*path, key)))
+            children.append(child := self._node(inner, (*path, key)))
+            if (size := size + child.size) > MAX_BYTES:
+                cause = "With its aliases expanded, the file is over 1 MiB."
+                raise TooLarge(f"{self.name}:{child.line}: {cause}")
         return _Node(
             line,
             self._pairs(children, path) if mapping else children,
-            size=1 + sum(child.size for child in children),
+            size=size,
             height=1 + max((child.height for child in children), default=0),
         )
 

@@ -92,7 +92,12 @@ def _args(given: Any) -> Any:
 
 
 def _split(value: Any) -> Any:
-    return shlex.split(value) if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    # shlex takes time that grows with the square of a word's length.
+    if len(value) > 1 << 16:
+        raise ValueError("As one string this may hold 64 KiB. Write it as a list.")
+    return shlex.split(value)
 
 
 def _listed(value: Any) -> Any:

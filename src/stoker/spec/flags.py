@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 from typing import Any, Final
 
 from stoker.spec.errors import BadInput
@@ -131,7 +132,7 @@ def merge_args(
     old: Mapping[str, Any], new: Mapping[str, Any], unset: Iterable[str] = ()
 ) -> dict[str, Any]:
     """`new` over `old`. `--no-x` replaces `--x`, and `--x.key` changes one key of `--x`."""
-    merged = dict(old)
+    merged = deepcopy(dict(old))
     for name in map(flag_name, unset):
         if name not in old:
             hint = did_you_mean(f"--{name}", (f"--{known}" for known in old))
@@ -140,7 +141,7 @@ def merge_args(
     for flag, value in sorted(new.items(), key=lambda item: "." in item[0]):
         name, *keys = flag_name(flag).split(".")
         merged.pop(_opposite(name), None)
-        merged[name] = _with_key(merged.get(name), keys, value)
+        merged[name] = _with_key(merged.get(name), keys, deepcopy(value))
     return merged
 
 
@@ -150,7 +151,8 @@ def _with_key(within: object, keys: list[str], value: object) -> object:
     if isinstance(within, str):
         within = _decoded(within, nested=True)
     mapping = within if isinstance(within, dict) else {}
-    return {**mapping, keys[0]: _with_key(mapping.get(keys[0]), keys[1:], value)}
+    mapping[keys[0]] = _with_key(mapping.get(keys[0]), keys[1:], value)
+    return mapping
 
 
 def parse_bounds(text: str) -> tuple[int, int]:

@@ -33,7 +33,7 @@ def parse_duration(text: str) -> float:
     words = text.strip().lower()
     if re.fullmatch(_NUMBER, words):
         return float(words)
-    periods = _PERIOD.findall(words)
+    periods = _PERIOD.findall(words) if len(words) < 100 else []
     if not periods or _PERIOD.sub("", words) or any(unit not in _SECONDS for _, unit in periods):
         raise BadInput(f"{text[:40]!r} is not a duration. Write it like 90s, 10m or 1h30m.")
     return sum(float(count) * _SECONDS[unit] for count, unit in periods)
