@@ -46,7 +46,7 @@ RAY_ENV = {
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_worker_prestart": "0",
-    "RAY_raylet_start_wait_time_s": "120",
+    "RAY_raylet_start_wait_time_s": "60",
 }
 # A lost node is given up after about 10 s, where Ray's defaults take up to a minute.
 QUICK_VERDICTS = {
@@ -201,6 +201,9 @@ class Cluster:
         pair = f"{node.link} master bridge0 up type veth peer name eth0 netns {node.init.pid}"
         subprocess.run(["ip", "link", "add", *pair.split()], check=True)
         node.run(f"ip address add {node.ip}/24 dev eth0 && ip link set eth0 up")
+        # Nodes that start together in one folder would choose the same names for their sockets.
+        own = self.folder / node.link
+        node.run(f"mkdir {own} && mount --bind {own} {self.folder}")
         # All nodes share this machine's memory, and must not each offer what happens to be free.
         sizes = f"--num-cpus={cpus}", f"--memory={16 << 30}"
         node.start_ray(f"--address={self.address}", *sizes, *flags)

@@ -35,7 +35,7 @@ def connect(address: str) -> None:
     except Exception as error:
         raise SetupError(
             f"Cannot join the Ray cluster at {address}: {str(error).strip()} Run Stoker on one of "
-            "its nodes, with the same versions of Python and Ray."
+            "its nodes, with the cluster's token and the same versions of Python and Ray."
         ) from error
 
 
