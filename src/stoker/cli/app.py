@@ -6,6 +6,7 @@ import typer
 
 from stoker.cli import (
     adapters,
+    batch,
     chat,
     db,
     doctor,
@@ -33,6 +34,7 @@ app.add_typer(status.app)
 app.add_typer(logs.app)
 app.add_typer(chat.app)
 app.add_typer(rollouts.app)
+app.add_typer(batch.app, name="batch")
 app.add_typer(adapters.app, name="adapters")
 app.add_typer(keys.app, name="keys")
 app.add_typer(keys.usage_app)

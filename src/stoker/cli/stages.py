@@ -59,4 +59,6 @@ def open_stages() -> Stages:
 
 
 def amount(step: Step) -> str:
+    if step.total and step.unit != "bytes":
+        return f"{step.done or 0:,} of {step.total:,} {step.unit}"
     return f"{size(step.done or 0)} of {size(step.total)}" if step.total else ""

@@ -71,6 +71,7 @@ class Leading:
         async def serve_until_dismissed() -> None:
             await first_of(controller.started.wait(), self._stop.asked.wait())
             self.settled.set()
+            await first_of(self._run_batches(epoch), self._stop.asked.wait())
             await self.dismissed.wait()
 
         try:
@@ -78,6 +79,11 @@ class Leading:
             stop_engines = self._stop.engines_too
         finally:
             await controller.shutdown(stop_engines)
+
+    async def _run_batches(self, epoch: int) -> None:
+        from stoker.batch.runner import Runner
+
+        await Runner(self._settings, self._database, self._gateway, epoch).run()
 
     def _runtime(self) -> Runtime:
         if self._settings.ray:

@@ -84,7 +84,7 @@ def listen(settings: Settings) -> socket.socket:
             raise SetupError(
                 f"Port {settings.port} on {settings.host} is in use. Choose another with --port."
             ) from error
-        cause = os.strerror(error.errno) if (error.errno or 0) > 0 else "no such host"
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
         raise SetupError(
             f"Cannot listen on {settings.host} port {settings.port}: {cause}. "
             "Check --host and --port."

@@ -43,6 +43,7 @@ async def run(
             app = web.build(settings, database, gateway, logs)
             # What start-up made lives on, and full collections need not walk it between tokens.
             gc.freeze()
+            gc.set_threshold(20_000, 20, 20)
             await web.serve(app, settings, listener, stop, started)
     finally:
         stop.asked.set()

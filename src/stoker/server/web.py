@@ -9,7 +9,7 @@ import uvicorn
 from fastapi import FastAPI
 from starlette.types import ASGIApp
 
-from stoker.api import admin
+from stoker.api import admin, batches
 from stoker.api.openai import OpenAIApp
 from stoker.control.logs import Logs
 from stoker.control.operations import Operations
@@ -28,6 +28,7 @@ def build(settings: Settings, database: Database, gateway: Gateway, logs: Logs) 
     rest = FastAPI(openapi_url=None)
     operations = Operations(settings, database)
     admin.install(rest, admin.Services(settings, database, operations, logs, gateway))
+    batches.install(rest)
     return OpenAIApp(gateway, settings, rest)
 
 

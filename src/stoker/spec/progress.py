@@ -14,6 +14,7 @@ class Step:
     text: str
     done: int | None = None
     total: int | None = None
+    unit: str = "bytes"
 
 
 @dataclass

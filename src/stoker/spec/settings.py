@@ -67,6 +67,10 @@ class Settings(BaseSettings):
     coalesce_above: int = Field(64, ge=0, description="Open streams above which a gateway is busy")
 
     # Batches
+    files_url: str | None = Field(None, description="fsspec URL for files; by default in the home")
+    max_file: Size = Field(4 * GIB, gt=0, description="Bytes in a file, also once it is unpacked")
+    max_batch_rows: int = Field(5_000_000, gt=0, description="Rows in a batch")
+    keep_files: Duration = Field(30 * 86400, gt=0, description="Seconds a file or batch is kept")
 
     # Compatibility
 

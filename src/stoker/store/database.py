@@ -42,7 +42,7 @@ class Database:
         self.url = _file(url) if isinstance(url, Path) else _parse(url)
         self.path = Path(self.url.database or "") if self.url.drivername == "sqlite" else None
         self.engine = _sqlite(self.url) if self.path else _postgres(self.url)
-        self._listeners: list[Callable[[], None]] = []
+        self._listeners: list[Callable[[], object]] = []
 
     def __str__(self) -> str:
         # A password may also stand in the query.
@@ -84,7 +84,7 @@ class Database:
         if conn.scalar(sa.select(leader.c.epoch)) != epoch:
             raise Deposed("Another controller has taken the lead.")
 
-    def on_change(self, listener: Callable[[], None]) -> Callable[[], None]:
+    def on_change(self, listener: Callable[[], object]) -> Callable[[], None]:
         """Call `listener`, on any thread, at each `changed()`. Returns what undoes this."""
         self._listeners.append(listener)
         return lambda: self._listeners.remove(listener)

@@ -1,0 +1,116 @@
+"""/v1/batches"""
+
+import asyncio
+from typing import Annotated, Any
+
+import msgspec
+from fastapi import APIRouter, Depends, Query, Request
+from msgspec import Meta, Struct
+
+from stoker.api.admin.services import Using
+from stoker.api.batches.common import Caller, lifetime, listing
+from stoker.api.openai.asgi import ClientLeft, read_body
+from stoker.batch.operations import Batches
+from stoker.gateway import bodies
+from stoker.spec.batches import CHAT, BatchOptions, BatchState
+from stoker.spec.errors import BadInput
+from stoker.store.batches import Batch
+
+router = APIRouter()
+
+_Metadata = dict[Annotated[str, Meta(max_length=64)], Annotated[str, Meta(max_length=512)]]
+
+
+class _Order(Struct):
+    input_file_id: str
+    # Null, which OpenAI does not take, lets each row choose.
+    endpoint: str | None
+    completion_window: str = "24h"
+    metadata: Annotated[_Metadata, Meta(max_length=16)] | None = None
+    output_expires_after: dict[str, Any] | None = None
+    options: BatchOptions | None = None
+
+
+async def _batches(services: Using) -> Batches:
+    return Batches(services.settings, services.database)
+
+
+Jobs = Annotated[Batches, Depends(_batches)]
+
+
+@router.post("")
+async def create(request: Request, key: Caller, jobs: Jobs, services: Using) -> dict[str, Any]:
+    settings = services.settings
+    try:
+        body = await read_body(request.receive, dict(request.scope["headers"]), settings)
+        fields = bodies.parse(body, settings.max_depth)
+        order = msgspec.json.decode(bodies.encode(fields), type=_Order)
+    except (ValueError, ClientLeft) as error:
+        raise BadInput(f"The batch is not valid: {error}.") from None
+    expiry = order.output_expires_after or {}
+    batch = await asyncio.to_thread(
+        jobs.create,
+        key,
+        order.input_file_id,
+        order.endpoint,
+        window=order.completion_window,
+        options=order.options,
+        metadata=order.metadata,
+        keep=lifetime(expiry.get("anchor"), expiry.get("seconds"), "output_expires_after"),
+    )
+    return shown(batch)
+
+
+@router.get("")
+def page(
+    key: Caller,
+    jobs: Jobs,
+    after: str | None = None,
+    limit: Annotated[int, Query(ge=1, le=100)] = 20,
+) -> dict[str, Any]:
+    found, more = jobs.page(key, after=after, limit=limit)
+    return listing([shown(batch) for batch in found], more)
+
+
+@router.get("/{id}")
+def get(id: str, key: Caller, jobs: Jobs) -> dict[str, Any]:
+    return shown(jobs.get(id, key))
+
+
+@router.post("/{id}/cancel")
+def cancel(id: str, key: Caller, jobs: Jobs) -> dict[str, Any]:
+    return shown(jobs.cancel(id, key))
+
+
+def shown(batch: Batch) -> dict[str, Any]:
+    tally, times = batch.tally, {state: int(time) for state, time in batch.times.items()}
+    problems = {"object": "list", "data": msgspec.to_builtins(batch.problems)}
+    return {
+        "id": batch.id,
+        "object": "batch",
+        "endpoint": batch.endpoint or batch.route or CHAT,
+        "model": batch.model,
+        "errors": problems if batch.problems else None,
+        "input_file_id": batch.input_file,
+        "completion_window": batch.window,
+        "status": batch.state,
+        "output_file_id": batch.output_file,
+        "error_file_id": batch.error_file,
+        "created_at": times.pop(BatchState.VALIDATING),
+        "expires_at": int(batch.expires),
+        **{f"{state}_at": times.get(state) for state in list(BatchState)[1:]},
+        "request_counts": {
+            "total": batch.total,
+            "completed": tally.completed,
+            "failed": tally.failed,
+        },
+        "usage": {
+            "input_tokens": tally.input_tokens,
+            "input_tokens_details": {"cached_tokens": tally.cached_tokens},
+            "output_tokens": tally.output_tokens,
+            "output_tokens_details": {"reasoning_tokens": tally.reasoning_tokens},
+            "total_tokens": tally.input_tokens + tally.output_tokens,
+        },
+        "metadata": batch.metadata,
+        "waiting": batch.waiting,
+    }

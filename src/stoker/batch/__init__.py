@@ -1,0 +1,1 @@
+"""Batch jobs: reading input, ordering, running, resuming."""

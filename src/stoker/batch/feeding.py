@@ -1,0 +1,147 @@
+"""Keeps every replica supplied with a batch's rows, and decides what a row's failure means."""
+
+import asyncio
+from collections import Counter
+from typing import Final
+
+from stoker.batch.results import Part, error_line, request_id
+from stoker.batch.spool import Spool, Work
+from stoker.gateway import Gateway
+from stoker.gateway.calls import Answer, Call
+from stoker.gateway.exchange import Poisonous
+from stoker.spec.errors import EngineError, RateLimited, StokerError, Unavailable
+from stoker.spec.keys import Key
+
+# Each of these already is several of the gateway's own attempts.
+_ATTEMPTS: Final = 3
+_BYTES_IN_FLIGHT: Final = 256 << 20
+# Rows wait while this much is not stored, as when the database is down.
+_BYTES_UNSTORED: Final = 32 << 20
+
+
+class Shares:
+    """Divides each model's slots equally between the batches that are running on it."""
+
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._current: dict[str, str] = {}
+        self._rivals = Counter[str]()
+        self._backlogs: dict[str, dict[str, int]] = {}
+
+    def window(self, batch: str, name: str) -> int:
+        """How many rows a batch may have at the gateway."""
+        if (found := self._gateway.fleet.names.get(name)) is None:
+            return 64
+        model = found[0]
+        if self._current.get(batch) != model.name:
+            self.rest(batch)
+            self._current[batch] = model.name
+            self._rivals[model.name] += 1
+        slots = max(1, len(model.replicas)) * model.entry.max_concurrent
+        return max(1, slots // self._rivals[model.name])
+
+    def rest(self, batch: str) -> None:
+        """The batch has no more rows to send, so its share goes to the others."""
+        if (model := self._current.pop(batch, None)) is not None:
+            self._rivals[model] -= 1
+
+    def announce(self, batch: str, unsent: dict[str, int]) -> None:
+        """Rows that are not sent yet count as demand for replicas."""
+        before, self._backlogs[batch] = self._backlogs.get(batch, {}), self._by_model(unsent)
+        for model in before | self._backlogs[batch]:
+            rows = sum(backlog.get(model, 0) for backlog in self._backlogs.values())
+            self._gateway.set_backlog(model, rows)
+        if not unsent:
+            del self._backlogs[batch]
+
+    def _by_model(self, unsent: dict[str, int]) -> dict[str, int]:
+        merged = Counter[str]()
+        for name, rows in unsent.items():
+            if found := self._gateway.fleet.names.get(name):
+                merged[found[0].name] += rows
+        return dict(merged)
+
+
+class Feeder:
+    def __init__(self, batch: str, key: Key | None, gateway: Gateway, shares: Shares) -> None:
+        self.part = Part()
+        # Why rows are being turned away, until one is not.
+        self.waiting: str | None = None
+        self._batch, self._key = batch, key
+        self._gateway, self._shares = gateway, shares
+        self._unsent: dict[str, int] = {}
+        self._rows = self._bytes = 0
+        self._room = asyncio.Event()
+
+    async def run(self, spool: Spool, finished: bytearray) -> None:
+        """Returns once every row has its outcome in `part`, or in one that was taken."""
+        try:
+            self._unsent = await asyncio.to_thread(spool.left, finished)
+            self._shares.announce(self._batch, self._unsent)
+            async with asyncio.TaskGroup() as rows:
+                while chunk := await asyncio.to_thread(spool.take, finished):
+                    for work in chunk:
+                        while self._full(work):
+                            self._room.clear()
+                            await self._room.wait()
+                        self._rows += 1
+                        self._bytes += len(work.body)
+                        self._unsent[work.model] -= 1
+                        rows.create_task(self._row(work))
+                self._shares.rest(self._batch)
+        finally:
+            self._unsent = {}
+            self._shares.rest(self._batch)
+            self._shares.announce(self._batch, {})
+
+    def take_part(self) -> Part:
+        part, self.part = self.part, Part()
+        # Replicas may have come, too.
+        self._room.set()
+        self._shares.announce(self._batch, self._unsent)
+        return part
+
+    def _full(self, work: Work) -> bool:
+        return (
+            self._rows >= self._shares.window(self._batch, work.model)
+            or self._bytes > _BYTES_IN_FLIGHT
+            or self.part.size > _BYTES_UNSTORED
+        )
+
+    async def _row(self, work: Work) -> None:
+        id = request_id(self._batch, work.number)
+        try:
+            answer = await self._answer(work, id)
+            self.part.add_answer(work.number, id, work.plain, work.carried, answer)
+        except StokerError as error:
+            line = error_line(id, work.plain, work.carried, error.code, error.message)
+            self.part.add_error(work.number, line)
+        finally:
+            self._rows -= 1
+            self._bytes -= len(work.body)
+            self._room.set()
+
+    async def _answer(self, work: Work, id: str) -> Answer:
+        attempt = 1
+        while True:
+            call = Call(work.route, work.body, self._key, request_id=id, batch=True)
+            try:
+                answer = await self._gateway.fetch(call)
+            except (Unavailable, RateLimited) as error:
+                # No engine saw the row, so this says nothing about it.
+                self.waiting = error.message
+                await asyncio.sleep(min(error.retry_after or 1, 5))
+                continue
+            except EngineError as error:
+                if attempt == _ATTEMPTS or isinstance(error, Poisonous):
+                    raise
+            else:
+                self.waiting = None
+                if attempt == _ATTEMPTS or not _passing(answer.status):
+                    return answer
+            await asyncio.sleep(attempt)
+            attempt += 1
+
+
+def _passing(status: int) -> bool:
+    return status == 429 or (status >= 500 and status != 501)

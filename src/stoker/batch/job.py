@@ -1,0 +1,207 @@
+"""One batch, from wherever the store says that it is to its end."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Final
+
+from sqlalchemy import Connection
+
+from stoker.batch import output
+from stoker.batch.feeding import Feeder, Shares
+from stoker.batch.results import Part, numbers_in
+from stoker.batch.rows import RowReader
+from stoker.batch.spool import Spool
+from stoker.gateway import Gateway
+from stoker.spec.batches import BatchState, Problem, Tally
+from stoker.spec.errors import NotFound, Unavailable
+from stoker.spec.keys import Key
+from stoker.spec.settings import Settings
+from stoker.store import batches, keys
+from stoker.store.batches import Batch
+from stoker.store.database import Database, StoreDown
+from stoker.store.storage import Storage
+
+# The most finished work that a crash can cost.
+_STORE_EVERY: Final = 0.5
+
+
+@dataclass(frozen=True)
+class Site:
+    """What all jobs share."""
+
+    settings: Settings
+    database: Database
+    storage: Storage
+    gateway: Gateway
+    shares: Shares
+    epoch: int
+    scratch: Path
+
+
+class Job:
+    def __init__(self, site: Site, batch: Batch) -> None:
+        self._site = site
+        self._batch = batch
+        self._interrupted = asyncio.Event()
+        self._unstored: Part | None = None
+        self._parts = batch.parts
+
+    def interrupt(self) -> None:
+        """The batch was cancelled, or its time is up."""
+        self._interrupted.set()
+
+    async def run(self) -> None:
+        if self._batch.state is BatchState.CANCELLING and not self._batch.total:
+            return await self._change(_moving(BatchState.CANCELLED))
+        spool = Spool(self._site.scratch / f"{self._batch.id}.db")
+        try:
+            key = await asyncio.to_thread(self._owner)
+            problems = await asyncio.to_thread(self._read, spool)
+            if not self._batch.total:
+                problems = problems or self._unusable_models(spool, key)
+            elif problems and not self._interrupted.is_set():
+                # It was read once, so the fault is this server's, and its results are kept.
+                raise Unavailable(problems[0].message)
+            if problems:
+                return await self._fail(problems)
+            await self._change(lambda conn, batch: _begin(conn, batch, spool))
+            if self._batch.state is BatchState.IN_PROGRESS and not self._interrupted.is_set():
+                await self._feed(spool, key)
+            await self._change(_finalize_if_whole)
+            await self._finish(spool)
+        finally:
+            await asyncio.to_thread(spool.close)
+
+    async def wait_for(self, cause: str) -> None:
+        """Say why the batch makes no progress."""
+
+        def record(conn: Connection, batch: Batch) -> None:
+            batch.waiting = cause
+            batches.save(conn, batch)
+
+        await self._change(record)
+
+    async def _fail(self, problems: list[Problem]) -> None:
+        def record(conn: Connection, batch: Batch) -> None:
+            batch.problems = problems
+            batches.move(conn, batch, BatchState.FAILED)
+
+        await self._change(record)
+
+    def _owner(self) -> Key | None:
+        with self._site.database.read() as conn:
+            return next((key for key in keys.every(conn) if key.id == self._batch.owner), None)
+
+    def _read(self, spool: Spool) -> list[Problem]:
+        batch, site = self._batch, self._site
+        reader = RowReader(batch.endpoint, batch.options, batch.fallback, site.settings.max_depth)
+        try:
+            with site.storage.read(batch.input_file) as source:
+                return spool.fill(source, reader, site.settings)
+        except FileNotFoundError:
+            message = (
+                "The input file's contents are not in the controller's storage. Servers on "
+                "several machines must share the setting files_url."
+            )
+            return [Problem("file_not_found", message, param="input_file_id")]
+
+    def _unusable_models(self, spool: Spool, key: Key | None) -> list[Problem]:
+        problems = []
+        for name, use in spool.models.items():
+            try:
+                model, _ = self._site.gateway.fleet.find(name)
+            except NotFound as error:
+                problems.append(Problem(error.code, error.message, use.line, "body.model"))
+                continue
+            if key and not (model.entry.public or key.allows(name, model.name)):
+                message = f"The key {key.name!r} may not use the model {name!r}."
+                problems.append(Problem("model_not_allowed", message, use.line, "body.model"))
+        return problems
+
+    async def _feed(self, spool: Spool, key: Key | None) -> None:
+        site = self._site
+        finished = await asyncio.to_thread(self._finished)
+        feeder = Feeder(self._batch.id, key, site.gateway, site.shares)
+        feeding = asyncio.create_task(feeder.run(spool, finished))
+        try:
+            while not (feeding.done() or self._interrupted.is_set()):
+                await asyncio.wait([feeding], timeout=_STORE_EVERY)
+                with contextlib.suppress(StoreDown):
+                    await self._store(feeder)
+        finally:
+            feeding.cancel()
+            await asyncio.wait([feeding])
+            # Also on the way down, so that a stop repeats no finished row.
+            while self._unstored or feeder.part.numbers:
+                await self._store(feeder)
+        if not feeding.cancelled():
+            feeding.result()
+
+    def _finished(self) -> bytearray:
+        finished = bytearray(self._batch.total)
+        with self._site.database.read() as conn:
+            self._parts = batches.load(conn, self._batch.id).parts
+            for rows in batches.finished_rows(conn, self._batch.id):
+                for number in numbers_in(rows):
+                    finished[number] = 1
+        return finished
+
+    async def _store(self, feeder: Feeder) -> None:
+        """A part keeps its number until its commit is confirmed, so it is counted once."""
+        part = self._unstored = self._unstored or feeder.take_part()
+        number, waiting = self._parts, feeder.waiting
+
+        def record(conn: Connection, batch: Batch) -> None:
+            if part.numbers and batches.add_part(conn, batch.id, number, *part.packed()):
+                batch.parts = number + 1
+                for name in Tally.__struct_fields__:
+                    setattr(
+                        batch.tally, name, getattr(batch.tally, name) + getattr(part.tally, name)
+                    )
+            batch.waiting = waiting
+            batches.save(conn, batch)
+
+        if part.numbers or waiting != self._batch.waiting:
+            await self._change(record)
+        self._parts += bool(part.numbers)
+        self._unstored = None
+
+    async def _finish(self, spool: Spool) -> None:
+        site = self._site
+        written = await asyncio.to_thread(
+            output.write, self._batch, spool, site.database, site.storage
+        )
+        await self._change(written.publish)
+
+    async def _change(self, change: Callable[[Connection, Batch], None]) -> None:
+        """Change the batch as it is now stored: a client may have cancelled it meanwhile."""
+
+        def commit() -> Batch:
+            with self._site.database.lead(self._site.epoch) as conn:
+                change(conn, batch := batches.load(conn, self._batch.id))
+            return batch
+
+        self._batch = await asyncio.to_thread(commit)
+
+
+def _moving(state: BatchState) -> Callable[[Connection, Batch], None]:
+    return lambda conn, batch: batches.move(conn, batch, state)
+
+
+def _begin(conn: Connection, batch: Batch, spool: Spool) -> None:
+    if not batch.total:
+        batch.total = spool.total
+        batch.model, first = next(iter(spool.models.items()))
+        batch.route = first.route
+        batches.save(conn, batch)
+    if batch.state is BatchState.VALIDATING:
+        batches.move(conn, batch, BatchState.IN_PROGRESS)
+
+
+def _finalize_if_whole(conn: Connection, batch: Batch) -> None:
+    whole = batch.tally.completed + batch.tally.failed == batch.total
+    if whole and batch.state is BatchState.IN_PROGRESS:
+        batches.move(conn, batch, BatchState.FINALIZING)

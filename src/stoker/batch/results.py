@@ -1,0 +1,115 @@
+"""A row's result as a line of output, and many of them as a part to store."""
+
+import zlib
+from collections.abc import Iterator
+from typing import Any, Final
+
+import msgspec
+from msgspec import Raw, Struct
+
+from stoker.gateway.bodies import decode, encode
+from stoker.gateway.calls import Answer
+from stoker.gateway.metering import counts_of
+from stoker.gateway.replies import message_of
+from stoker.spec.batches import Tally
+
+
+class _Reply(Struct):
+    usage: Any = None
+
+
+_reply: Final = msgspec.json.Decoder(_Reply).decode
+_numbers: Final = msgspec.msgpack.Decoder(list[int]).decode
+_outcomes: Final = msgspec.msgpack.Decoder(list[tuple[bool, bytes]]).decode
+
+
+def request_id(batch: str, number: int) -> str:
+    return f"batch_req_{batch.removeprefix('batch_')}_{number}"
+
+
+def error_line(id: str, plain: bool, carried: bytes, code: str, message: str) -> bytes:
+    return _line(id, plain, carried, None, {"code": code, "message": message}, None)
+
+
+class Part:
+    """Results that are not stored yet."""
+
+    def __init__(self) -> None:
+        self.numbers: list[int] = []
+        self.tally = Tally()
+        self.size = 0
+        self._outcomes: list[tuple[bool, bytes]] = []
+
+    def add_answer(self, number: int, id: str, plain: bool, carried: bytes, answer: Answer) -> None:
+        failed = answer.status >= 300
+        try:
+            usage = _reply(answer.body).usage
+            text = _text_of(decode(answer.body)) if plain and not failed else None
+            error = message_of(decode(answer.body)) if plain and failed else None
+        except (ValueError, RecursionError):
+            message = "The engine's reply is not a JSON object."
+            return self.add_error(number, error_line(id, plain, carried, "engine_error", message))
+        body = Raw(answer.body.replace(b"\n", b"").replace(b"\r", b""))
+        response = {"status_code": answer.status, "request_id": id, "body": body}
+        # OpenAI leaves `error` null beside a refusal. A plain row's reader should not have to dig.
+        refusal = {"code": "request_failed", "message": error} if error else None
+        self._add(number, failed, _line(id, plain, carried, response, refusal, text))
+        if counts := counts_of(usage):
+            self.tally.input_tokens += counts.prompt
+            self.tally.cached_tokens += counts.cached
+            self.tally.output_tokens += counts.completion
+            self.tally.reasoning_tokens += _reasoning_tokens(usage)
+        return None
+
+    def add_error(self, number: int, line: bytes) -> None:
+        self._add(number, True, line)
+
+    def packed(self) -> tuple[bytes, bytes]:
+        pack = msgspec.msgpack.encode
+        return pack(self.numbers), zlib.compress(pack(self._outcomes), 1)
+
+    def _add(self, number: int, failed: bool, line: bytes) -> None:
+        self.numbers.append(number)
+        self._outcomes.append((failed, line))
+        self.size += len(line)
+        self.tally.failed += failed
+        self.tally.completed += not failed
+
+
+def numbers_in(rows: bytes) -> list[int]:
+    return _numbers(rows)
+
+
+def unpacked(rows: bytes, results: bytes) -> Iterator[tuple[int, bool, bytes]]:
+    outcomes = _outcomes(zlib.decompress(results))
+    for number, (failed, line) in zip(_numbers(rows), outcomes, strict=True):
+        yield number, failed, line
+
+
+def _line(
+    id: str, plain: bool, carried: bytes, response: object, error: object, text: object
+) -> bytes:
+    # A plain row may have an `id` of its own.
+    own = {"output_text": text} if plain else {"id": id}
+    return b"%s,%s\n" % (carried[:-1], encode(own | {"response": response, "error": error})[1:])
+
+
+def _text_of(reply: dict[str, Any]) -> str | None:
+    """The first choice's text, or a response's. Other replies have none."""
+    try:
+        if "choices" in reply:
+            choice = reply["choices"][0]
+            text: str | None = (
+                choice["message"]["content"] if "message" in choice else choice["text"]
+            )
+            return text
+        messages = (item for item in reply["output"] if item["type"] == "message")
+        return "".join(part.get("text", "") for item in messages for part in item["content"])
+    except (LookupError, TypeError, AttributeError):
+        return None
+
+
+def _reasoning_tokens(usage: dict[str, Any]) -> int:
+    details = usage.get("completion_tokens_details") or usage.get("output_tokens_details")
+    count = details.get("reasoning_tokens") if isinstance(details, dict) else 0
+    return count if isinstance(count, int) else 0

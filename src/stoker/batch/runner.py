@@ -1,0 +1,108 @@
+"""Runs the stored batches, for as long as this controller leads."""
+
+import asyncio
+import contextlib
+import logging
+import shutil
+from typing import Final
+
+from stoker.batch.feeding import Shares
+from stoker.batch.job import Job, Site
+from stoker.batch.uploads import Files
+from stoker.gateway import Gateway
+from stoker.spec.batches import NEXT, BatchState
+from stoker.spec.errors import SetupError, Unavailable
+from stoker.spec.home import Home
+from stoker.spec.settings import Settings
+from stoker.store import batches, keys
+from stoker.store.batches import Batch
+from stoker.store.database import Database, Deposed, StoreDown
+from stoker.store.storage import Storage
+
+log = logging.getLogger(__name__)
+
+# Each running batch holds a scratch database and up to 32 MiB of results. The rest wait.
+_AT_ONCE: Final = 32
+_RETRY_AFTER: Final = 5.0
+_SWEEP_EVERY: Final = 60.0
+
+
+class Runner:
+    def __init__(
+        self, settings: Settings, database: Database, gateway: Gateway, epoch: int
+    ) -> None:
+        scratch = Home(settings.home).root / "scratch" / str(epoch)
+        storage, shares = Storage(settings), Shares(gateway)
+        self._site = Site(settings, database, storage, gateway, shares, epoch, scratch)
+        self._files = Files(settings, database)
+        self._jobs: dict[str, tuple[Job, asyncio.Task[None]]] = {}
+
+    async def run(self) -> None:
+        """Until cancelled. Raises Deposed when another controller has taken over."""
+        scratch, loop, woken = self._site.scratch, asyncio.get_running_loop(), asyncio.Event()
+        await asyncio.to_thread(shutil.rmtree, scratch.parent, ignore_errors=True)
+        scratch.mkdir(parents=True, exist_ok=True)
+        unlisten = self._site.database.on_change(lambda: loop.call_soon_threadsafe(woken.set))
+        sweeping = asyncio.create_task(self._sweep())
+        try:
+            while True:
+                woken.clear()
+                with contextlib.suppress(StoreDown):
+                    await self._review()
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(woken.wait(), 1)
+        finally:
+            unlisten()
+            tasks = [sweeping, *(task for _, task in self._jobs.values())]
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _review(self) -> None:
+        # Before the reading, so that a batch that has just ended is not started again.
+        for id in [id for id, (_, task) in self._jobs.items() if task.done()]:
+            self._jobs.pop(id)[1].result()
+        active, now = await asyncio.to_thread(self._active)
+        for batch in active:
+            over = batch.state is BatchState.CANCELLING or batch.expires <= now
+            if batch.id not in self._jobs and (over or len(self._jobs) < _AT_ONCE):
+                job = Job(self._site, batch)
+                self._jobs[batch.id] = job, asyncio.create_task(self._run(job, batch))
+            if over:
+                self._jobs[batch.id][0].interrupt()
+
+    def _active(self) -> tuple[list[Batch], float]:
+        database = self._site.database
+        with database.read() as conn:
+            active, now = batches.active(conn), database.now(conn)
+            revoked = {key.id for key in keys.every(conn) if key.revoked} if active else set()
+        for batch in active:
+            if batch.owner in revoked and BatchState.CANCELLING in NEXT[batch.state]:
+                with database.lead(self._site.epoch) as conn:
+                    batches.cancel(conn, batches.load(conn, batch.id))
+        return active, now
+
+    async def _run(self, job: Job, batch: Batch) -> None:
+        """Whatever ends a job early, the next review starts it again from the store."""
+        try:
+            await job.run()
+        except Deposed:
+            raise
+        except (Unavailable, SetupError, OSError) as error:
+            log.warning("The batch %s waits. %s", batch.id, error)
+            with contextlib.suppress(StoreDown):
+                await job.wait_for(str(error))
+            await asyncio.sleep(_RETRY_AFTER)
+        except Exception:
+            log.exception("The batch %s met a fault, and keeps its results.", batch.id)
+            with contextlib.suppress(StoreDown):
+                await job.wait_for("Stoker has a fault. The server's log has the traceback.")
+            await asyncio.sleep(12 * _RETRY_AFTER)
+
+    async def _sweep(self) -> None:
+        while True:
+            try:
+                await asyncio.to_thread(self._files.sweep)
+            except (Unavailable, SetupError) as error:
+                log.info("Expired files stay for now. %s", error)
+            await asyncio.sleep(min(_SWEEP_EVERY, self._site.settings.keep_files))

@@ -1,0 +1,71 @@
+"""A server for the length of one batch, in this process, so that it cannot outlive the command."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+from stoker import server
+from stoker.cli.follow import Follower
+from stoker.cli.stages import open_stages
+from stoker.client import Client, EngineError, StokerError
+from stoker.spec.config import load_settings
+from stoker.spec.home import Home
+from stoker.spec.lifecycles import ModelState
+from stoker.spec.model import ModelSpec
+from stoker.spec.progress import Cancelled
+
+Pause = Callable[[float], object]
+
+
+def with_own_server(
+    home: Path, specs: dict[str, ModelSpec], work: Callable[[Client, Pause], int]
+) -> int:
+    """Do the work once the models are ready. A home of its own leaves the user's models alone."""
+    alone = {"host": "127.0.0.1", "port": 0, "role": "all", "db": "", "files_url": ""}
+    settings = load_settings({"home": home, **alone}, None)
+    settings = settings.model_copy(update={"grpc_port": None, "tls_cert": None, "tls_key": None})
+    stopped = threading.Event()
+
+    def pause(seconds: float) -> None:
+        if stopped.wait(seconds):
+            raise Cancelled
+
+    def attend(url: str) -> int:
+        with Client(url, Home(home).admin_key.read_text().strip()) as client:
+            try:
+                _await_models(client, list(specs), pause)
+                return work(client, pause)
+            except StokerError as error:
+                # The server in this very process stops answering only when it was told to stop.
+                if error.code == "no_server":
+                    raise Cancelled from error
+                raise
+
+    def dismiss(attended: Future[int]) -> None:
+        if not (stopped.is_set() or isinstance(attended.exception(), Cancelled)):
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def begin(url: str) -> None:
+        attending.append(thread.submit(attend, url))
+        attending[0].add_done_callback(dismiss)
+
+    attending: list[Future[int]] = []
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            server.serve(settings, specs, begin)
+        finally:
+            stopped.set()
+    if not attending or isinstance(attending[0].exception(), Cancelled):
+        raise KeyboardInterrupt
+    return attending[0].result()
+
+
+def _await_models(client: Client, names: list[str], pause: Pause) -> None:
+    with open_stages() as stages:
+        follower = Follower(client, stages, pause=pause)
+        for model in follower.settle(names):
+            if model.state is ModelState.FAILED:
+                raise EngineError(f"{model.name}: {model.error}")

@@ -1,0 +1,200 @@
+"""`stoker batch run`: find or make the batch for an output, follow it, and fetch its results."""
+
+import hashlib
+import json
+import os
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from stoker.batch.rows import RowReader, route_of
+from stoker.batch.spool import Spool
+from stoker.cli.batch import report
+from stoker.cli.batch.record import Ledger, Record, digest
+from stoker.cli.batch.remote import Batch, Remote
+from stoker.cli.output import note, say
+from stoker.client import BadInput, Client, Conflict, ModelSpec, NotFound, StokerError, Unavailable
+from stoker.spec.batches import CHAT, COMPLETIONS, EMBEDDINGS, BatchOptions
+from stoker.spec.config import load_settings
+
+# Nobody should lose a long run to OpenAI's 24 hours.
+_WINDOW = "365d"
+
+
+@dataclass
+class Order:
+    source: Path
+    output: Path
+    model: str | None
+    field: str | None
+    endpoint: str | None
+    params: dict[str, Any]
+    restart: bool
+    needs_own_server: bool = False
+
+    @property
+    def route(self) -> str | None:
+        if self.endpoint and not route_of(self.endpoint):
+            raise BadInput("--endpoint takes chat, completions, embeddings or responses.")
+        return route_of(self.endpoint) if self.endpoint else None
+
+    def options(self, text_route: str = COMPLETIONS) -> BatchOptions:
+        return BatchOptions(self.model, self.field, text_route, self.params, merged=True)
+
+
+def carry_out(order: Order, specs: Callable[[], dict[str, ModelSpec]]) -> int:
+    """Returns the exit code. `specs` gives the models of a server of the command's own."""
+    if not order.source.is_file():
+        raise BadInput(
+            f"{order.source} is not a file. A run that can carry on has to read it again."
+        )
+    ledger = Ledger(order.output)
+    with ledger.held():
+        ledger.require_ours()
+        asked = json.dumps([order.model, order.field, order.route, order.params], sort_keys=True)
+        fresh = Record(digest(order.source), hashlib.sha256(asked.encode()).hexdigest())
+        home = ledger.folder / "server"
+        if order.restart:
+            _abandon(ledger.record, home)
+        if order.restart or not _continues(order, ledger.record, fresh):
+            ledger.record = msgspec.structs.replace(fresh, written=ledger.record.written)
+        elif ledger.record.done:
+            say(f"{order.output} already holds these results. --restart runs them again.")
+            return 0
+        try:
+            return _find_server(order, ledger, home, specs)
+        except KeyboardInterrupt:
+            if ledger.record.batch and not home.exists():
+                note(f"The server goes on, until `stoker batch cancel {ledger.record.batch}`.")
+            note("Stopped. Run the same command to carry on.")
+            raise
+
+
+def _continues(order: Order, earlier: Record, fresh: Record) -> bool:
+    if not earlier.file or (earlier.done and not order.output.exists()):
+        return False
+    if (earlier.source, earlier.options) != (fresh.source, fresh.options):
+        what = f"{order.source} has" if earlier.source != fresh.source else "The options have"
+        raise Conflict(
+            f"{what} changed since the run for {order.output} began. Choose another -o, or pass "
+            "--restart to drop that run."
+        )
+    return True
+
+
+def _abandon(earlier: Record, home: Path) -> None:
+    if home.exists():
+        shutil.rmtree(home)
+    elif earlier.batch and not earlier.done:
+        with suppress(StokerError):
+            Remote(Client()).cancel(earlier.batch)
+
+
+def _find_server(
+    order: Order, ledger: Ledger, home: Path, specs: Callable[[], dict[str, ModelSpec]]
+) -> int:
+    if not (home.exists() or order.needs_own_server):
+        try:
+            with (client := Client()).request("GET", "/health"):
+                pass
+        except Unavailable as error:
+            # Rows that a server has finished are worth waiting for it.
+            if ledger.record.file or os.environ.get("STOKER_URL"):
+                raise
+            if not order.model:
+                raise Unavailable(f"{error.message} Or pass --model, to start one.") from None
+        else:
+            return _run(order, ledger, Remote(client), time.sleep)
+    if not (models := specs()):
+        raise BadInput("--engine, --revision, --replicas and engine flags need --model.")
+    order.model = next(iter(models))
+    if not ledger.record.file:
+        _check_here(order, ledger.folder)
+    from stoker.cli.batch.own_server import with_own_server
+
+    try:
+        return with_own_server(
+            home, models, lambda client, pause: _run(order, ledger, Remote(client), pause)
+        )
+    finally:
+        if ledger.record.done or not ledger.record.file:
+            shutil.rmtree(home, ignore_errors=True)
+
+
+def _check_here(order: Order, folder: Path) -> None:
+    """A mistake in the file should not have to wait for an engine to start."""
+    settings, scratch = load_settings({}, None), folder / "check.db"
+    reader = RowReader(order.route, order.options(), None, settings.max_depth)
+    with closing(Spool(scratch)) as spool, order.source.open("rb") as source:
+        if problems := spool.fill(source, reader, settings):
+            raise BadInput(_refusal(order, msgspec.to_builtins(problems)))
+
+
+def _run(order: Order, ledger: Ledger, remote: Remote, pause: Callable[[float], object]) -> int:
+    record = ledger.record
+    if record.batch:
+        note(f"Carrying on with {record.batch}.")
+    else:
+        record.batch = _submit(order, ledger, remote)["id"]
+        ledger.save()
+    try:
+        batch = report.follow(remote, record.batch or "", pause)
+    except NotFound:
+        raise NotFound(
+            f"{remote.client.url} does not have {record.batch}, the run for {order.output}. Use "
+            "the server that it began on, or pass --restart."
+        ) from None
+    if batch["output_file_id"]:
+        ledger.write_output(remote.contents(batch["output_file_id"]))
+    record.done = batch["status"] == "completed"
+    if not record.done:
+        record.file = record.batch = None
+    ledger.save()
+    for file in filter(None, (batch["input_file_id"], batch["output_file_id"])):
+        with suppress(NotFound):
+            remote.delete_file(file)
+    if batch["errors"]:
+        raise BadInput(_refusal(order, batch["errors"]["data"]))
+    say(report.description(batch | {"output_file_id": batch["output_file_id"] and order.output}))
+    return 0 if record.done and batch["request_counts"]["completed"] else 1
+
+
+def _submit(order: Order, ledger: Ledger, remote: Remote) -> Batch:
+    record = ledger.record
+    if record.file:
+        # The last run may have ended between making its batch and writing that down.
+        for batch in remote.batches(100):
+            if batch["input_file_id"] == record.file:
+                return batch
+    record.file = remote.upload(order.source)
+    ledger.save()
+    options = msgspec.to_builtins(order.options(_text_route(order, remote.client)))
+    asked = {"input_file_id": record.file, "endpoint": order.route, "options": options}
+    return remote.create(asked | {"completion_window": _WINDOW})
+
+
+def _text_route(order: Order, client: Client) -> str:
+    """`prompt` is the completions API's own word. Text under another key is a question."""
+    question = (order.field or "prompt").lower() != "prompt"
+    # A client key cannot ask what the model does.
+    with suppress(StokerError):
+        for model in (models := client.models()):
+            if len(models) == 1 or order.model in (
+                model.name,
+                *model.spec.aliases,
+                *model.spec.adapters,
+            ):
+                if model.task == "embed":
+                    return EMBEDDINGS
+                question = question and (model.task != "generate" or bool(model.chats))
+    return CHAT if question else COMPLETIONS
+
+
+def _refusal(order: Order, problems: list[dict[str, Any]]) -> str:
+    return f"No row was run.\n{report.problem_lines(order.source, problems)}"
