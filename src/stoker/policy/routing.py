@@ -166,7 +166,7 @@ class Router(Generic[T]):
         return None
 
     def _place(self, home: int) -> int:
-        """A prefix that no replica has may go anywhere: to the less used of two, then."""
+        """A hash that selects the less used of two replicas, for a prefix that neither has."""
         first, probe = self._seated(home)
         for _ in _CHOICES:
             second, probe = self._seated(digest(b"next", probe))
