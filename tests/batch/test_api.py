@@ -112,7 +112,8 @@ def test_a_bad_file_fails_before_any_row_runs(server, client, engine):
 def test_a_failed_engines_rows_are_retried(client, engine, fault):
     engine.fault(fault, count=3, match="Question 7")
     batch = ended(client, submit(client, [line(n) for n in range(20)]))
-    assert (batch.request_counts.completed, engine.state()["faults"]) == (20, 3)
+    attempts = sum("Question 7" in request["raw"] for request in engine.requests())
+    assert (batch.request_counts.completed, attempts) == (20, 4)
 
 
 @pytest.mark.parametrize("ending", ["cancelled", "expired", "revoked"])

@@ -1,0 +1,55 @@
+"""Rows a second and peak memory for batches of 100,000 and a million rows, on instant engines."""
+
+import argparse
+import json
+import random
+import re
+import tempfile
+from pathlib import Path
+
+import openai
+
+from benchmarks.harness import batches, report
+from benchmarks.harness.gateway import stoker
+from benchmarks.harness.instant_engine import instant_engines
+from benchmarks.harness.processes import cpu_seconds
+from tests.batch.support import line
+
+
+def measure(count, folder):
+    chance, path = random.Random(count), folder / "input.jsonl"
+    with path.open("w") as rows:
+        for number in range(count):
+            content = f"Document {chance.randrange(1000)}: {'word ' * 40} Question {number}"
+            print(json.dumps(line(number, content)), file=rows)
+    with instant_engines() as engines, stoker(engines, folder / f"home-{count}") as server:
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key=server.key)
+        before = cpu_seconds(server.pid)
+        _, seconds = batches.run(client, path)
+        peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{server.pid}/status").read_text())
+        return {
+            "seconds": seconds,
+            "rows/s": count / seconds,
+            "CPU µs a row": (cpu_seconds(server.pid) - before) / count * 1e6,
+            "peak MB": int(peak[1]) * 1024 / 1e6,
+        }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=1_000_000)
+    most = parser.parse_args().rows
+    with tempfile.TemporaryDirectory() as folder:
+        results = {f"{n:,} rows": measure(n, Path(folder)) for n in (most // 10, most)}
+    report.table(results)
+    tenth, whole = results.values()
+    targets = [
+        report.target("rows a second", whole["rows/s"], at_least=3000),
+        report.target("peak MB", whole["peak MB"], at_most=400),
+        report.target("time over a tenth's", whole["seconds"] / tenth["seconds"], at_most=12),
+    ]
+    report.save("batch_scale", results | {"targets": targets})
+
+
+if __name__ == "__main__":
+    main()

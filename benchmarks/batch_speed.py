@@ -1,0 +1,102 @@
+"""A batch on Stoker beside `vllm run-batch`, with the same flags and start-up left out."""
+
+import random
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from benchmarks.harness import batches, report
+from benchmarks.harness.processes import running
+from tests.batch.support import jsonl, line
+from tests.support import real
+from tests.support.fake_engine.language import WORDS
+from tests.support.server import MARKER, Stoker
+
+# The cache holds about ten of the documents.
+DOCUMENTS, QUESTIONS, DOCUMENT_WORDS = 24, 4, 400
+CACHE = {"num-gpu-blocks-override": 48, "block-size": 128}
+# Flags that only a server has, each with a value or without.
+SERVER_FLAGS = {"--uds": 1, "--middleware": 1, "--enable-prompt-tokens-details": 0}
+
+
+def workloads():
+    chance = random.Random(1)
+
+    def words(count):
+        return " ".join(chance.choices(WORDS, k=count))
+
+    documents = [words(DOCUMENT_WORDS) for _ in range(DOCUMENTS)]
+    questions = [f"{text}\nQuestion: {words(8)}?" for text in documents for _ in range(QUESTIONS)]
+    chance.shuffle(questions)
+    unrelated = [words(20) for _ in range(192)]
+    return {
+        name: [line(n, text, max_tokens=length, ignore_eos=True) for n, text in enumerate(texts)]
+        for name, texts, length in [("documents", questions, 16), ("unrelated", unrelated, 32)]
+    }
+
+
+def run_batch(engine, path):
+    """Seconds from when it begins to read its input until it has written its output."""
+    command, env, cores = engine
+    output = path.with_suffix(".out")
+    with running([*command, "-i", path, "-o", output], cores, env) as process:
+
+        def said(text):
+            process.log.seek(0)
+            return text in process.log.read()
+
+        process.wait_for(lambda: said(b"Reading batch from"), every=0.01)
+        began = time.monotonic()
+        while not said(b"Writing outputs"):
+            if process.poll() is not None:
+                raise RuntimeError(process.said())
+            time.sleep(0.05)
+        seconds = time.monotonic() - began
+        process.wait(60)
+    if output.read_bytes().count(b'"status_code":200') != path.read_bytes().count(b"\n"):
+        raise RuntimeError(f"Rows failed: {output.read_text()[:1000]}")
+    return seconds
+
+
+def as_run_batch(process):
+    """The command, environment and cores of Stoker's engine, for `vllm run-batch`."""
+    command, env = process.cmdline(), process.environ()
+    at = command.index("serve")
+    command[at : at + 1] = ["run-batch", "--model"]
+    for flag, values in SERVER_FLAGS.items():
+        if flag in command:
+            at = command.index(flag)
+            del command[at : at + 1 + values]
+    del env[MARKER]
+    return command, env, process.cpu_affinity()
+
+
+def main():
+    results = {}
+    with tempfile.TemporaryDirectory() as name:
+        paths = {}
+        for kind, rows in workloads().items():
+            paths[kind] = Path(name, f"{kind}.jsonl")
+            paths[kind].write_bytes(jsonl(rows))
+        with Stoker(Path(name, "home")) as server:
+            server.start(models={"model": real.quick(args=CACHE)}, timeout=900)
+            engine = as_run_batch(psutil.Process(server.replicas("model")[0]["pid"]))
+            for kind, path in paths.items():
+                batch, seconds = batches.run(server.openai(), path)
+                cached = batch.usage.input_tokens_details.cached_tokens / batch.usage.input_tokens
+                results[kind] = {"Stoker s": seconds, "its cached share": cached}
+        for kind, path in paths.items():
+            results[kind]["run-batch s"] = run_batch(engine, path)
+            results[kind]["speed-up"] = results[kind]["run-batch s"] / results[kind]["Stoker s"]
+    report.table(results)
+    targets = [
+        report.target(f"speed-up on {kind}", results[kind]["speed-up"], at_least=least)
+        for kind, least in [("documents", 1.5), ("unrelated", 0.97)]
+    ]
+    report.save("batch_speed", results | {"targets": targets})
+
+
+if __name__ == "__main__":
+    main()

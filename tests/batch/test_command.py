@@ -1,0 +1,101 @@
+import json
+import signal
+import subprocess
+
+import pytest
+
+from tests.batch.support import jsonl, line
+from tests.support.fake_engine import FakeVllm, fake_weights
+from tests.support.load import ask
+from tests.support.server import COMMAND
+from tests.support.waiting import until
+
+pytestmark = pytest.mark.slow
+
+
+def results(path):
+    return [json.loads(text) for text in path.read_bytes().splitlines()]
+
+
+def interrupt(server, arguments, when, how=signal.SIGINT):
+    command = [*COMMAND, "batch", "run", *map(str, arguments)]
+    with subprocess.Popen(command, env=server.env, stderr=subprocess.PIPE, text=True) as process:
+        until(lambda: process.poll() is not None or when(), 120)
+        process.send_signal(how)
+        return process.communicate(timeout=120)[1], process.returncode
+
+
+def test_plain_rows_come_back_in_order_with_their_keys(server, engine, tmp_path):
+    source, output = tmp_path / "in.json", tmp_path / "out.jsonl"
+    rows = [{"id": n, "question": "word " * 5000 if n == 1 else f"Why {9 - n}?"} for n in range(4)]
+    source.write_text(json.dumps(rows, indent=1), encoding="utf-16")
+    command = ["batch", "run", source, "-o", output, "--field", "question", "--max-tokens", 5]
+
+    assert "4 rows: 3 answered, 1 failed" in server.run(*command).stdout
+
+    found = results(output)
+    assert [(row["id"], bool(row["error"])) for row in found] == [(n, n == 1) for n in range(4)]
+    assert found[3]["output_text"] == ask(server.admin, "model", False, 5, "Why 6?")
+    assert "already holds" in server.run(*command).stdout
+
+    source.write_text(json.dumps(rows[:1]))
+    assert "in.json has changed" in server.run(*command, check=False).stderr
+    assert results(output) == found
+    server.run(*command, "--restart")
+    assert len(results(output)) == 1
+
+    output.write_text("Something else")
+    assert "not this command's work" in server.run(*command, "--restart", check=False).stderr
+    assert output.read_text() == "Something else"
+
+
+def test_a_bad_file_is_reported_by_line_and_may_be_mended(server, engine, tmp_path):
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_bytes(b'{"prompt": "a"}\n\n{"promt": "b"}\n')
+    refused = server.run("batch", "run", source, "-o", output, check=False)
+    assert (refused.returncode, output.exists()) == (1, False)
+    assert f"{source}:3: The row has no `messages`, `prompt` or `body`" in refused.stderr
+
+    source.write_bytes(b'{"prompt": "a"}\n')
+    server.run("batch", "run", source, "-o", output)
+    assert results(output)[0]["response"]["body"]["object"] == "text_completion"
+
+
+def test_after_ctrl_c_the_server_goes_on_and_the_command_finds_its_batch(server, engine, tmp_path):
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_bytes(jsonl(line(n) for n in range(5000)))
+    engine.set(token_rate=20)
+
+    said, code = interrupt(server, [source, "-o", output], lambda: engine.state()["requests"] > 9)
+    [batch] = json.loads(server.run("batch", "list", "--json", "--limit", 1).stdout)["batches"]
+    assert (code, batch["status"], batch["id"] in said) == (130, "in_progress", True)
+    assert "cancelled" in server.run("batch", "cancel", batch["id"]).stdout
+
+    assert server.run("batch", "run", source, "-o", output, check=False).returncode == 1
+    assert {row["error"] and row["error"]["code"] for row in results(output)} == {
+        None,
+        "batch_cancelled",
+    }
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_with_no_server_it_starts_one_carries_on_and_leaves_nothing(stoker, tmp_path, how):
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_bytes(jsonl({"n": n, "prompt": f"Question {n}"} for n in range(1200)))
+    vllm = FakeVllm(tmp_path / "vllm", token_rate=8)
+    stoker.env["STOKER_ENGINE"] = str(vllm)
+    arguments = [source, "-o", output, "--model", fake_weights(tmp_path / "weights")]
+
+    def under_way():
+        return any(engine.state()["requests"] > 500 for engine in vllm.engines())
+
+    said, _ = interrupt(stoker, arguments, under_way, how)
+    assert "Traceback" not in said
+    assert not output.exists()
+    assert bool(stoker.processes()) == (how == signal.SIGKILL)
+    vllm.set(token_rate=0)
+
+    assert "Carrying on" in stoker.run("batch", "run", *arguments).stderr
+    assert [(row["n"], row["error"]) for row in results(output)] == [(n, None) for n in range(1200)]
+    assert stoker.processes() == []
+    assert not list(stoker.home.glob("batch-runs/*/server"))
