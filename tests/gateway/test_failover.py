@@ -119,6 +119,20 @@ def test_a_long_plain_answer_is_not_taken_for_a_freeze(gateway, engines):
 
 
 @pytest.mark.slow
+def test_an_only_engine_that_is_silent_is_waited_for(gateway, engine, background):
+    rig = gateway(stall_timeout=0.4).publish(model(engine, releases=[release(kind="urls")]))
+    engine.set(frozen=True)
+    replies = [background(rig.post, chat())]
+    until(lambda: rig.report().replicas["r0"].suspect)
+    replies.append(background(rig.post, chat()))
+    until(lambda: rig.load().queued)
+    probes = engine.state()["requests"]
+    until(lambda: engine.state()["requests"] > probes + 10)
+    engine.set(frozen=False)
+    assert [reply.result().status_code for reply in replies] == [200, 200]
+
+
+@pytest.mark.slow
 def test_a_stream_that_hangs_alone_is_moved(gateway, engine):
     rig = gateway(stall_timeout=0.8).publish(model(engine))
     whole = text_of(rig.events(chat()))

@@ -84,7 +84,7 @@ def test_the_fallback_refuses_what_it_would_ignore(rig):
             (CHAT, {"temperature": "hot"}),
             (CHAT, {"generation_config": "{}"}),
             (COMPLETIONS, {"logprobs": 0}),
-            (COMPLETIONS, {"prompt": ["a", "b"]}),
+            (COMPLETIONS, {"prompt": [1, 2]}),
             (RESPONSES, {"previous_response_id": "resp_1"}),
         ]:
             reply = rig.post(fields, route)
@@ -103,6 +103,18 @@ def test_the_fallback_is_told_to_sample_and_its_stop_string_is_removed(rig):
     generation = json.loads(sent.pop("generation_config"))
     assert (generation["do_sample"], generation["top_k"]) == (True, 5)
     assert sent == chat(model="model", stream=False, temperature=0.7, max_tokens=9, stop=[". T"])
+
+
+def test_the_fallback_answers_a_list_of_prompts_in_turns(rig):
+    answer = {"choices": [{"index": 0, "text": "x"}], "usage": {"prompt_tokens": 2}}
+    with Scripted(answer) as engine:
+        reply = on_transformers(rig, engine).post({"prompt": ["a", "b"]}, COMPLETIONS).json()
+        assert rig.post({"prompt": ["a", "b"], "stream": True}, COMPLETIONS).status_code == 400
+    assert [json.loads(body)["prompt"] for _, body in engine.seen] == ["a", "b"]
+    assert ([c["index"] for c in reply["choices"]], reply["usage"]) == (
+        [0, 1],
+        {"prompt_tokens": 4},
+    )
 
 
 @pytest.mark.parametrize("asked", [False, True])

@@ -47,7 +47,7 @@ class Gateway:
         meter = Meter()
         self._sync = Sync(database, settings.sync_interval, meter, self.report, self._apply)
         self._dispatcher = Dispatcher(self.fleet, settings, self._sync.hurry)
-        self._health = Health(self.fleet, settings.stall_timeout, self._health_changed)
+        self._health = Health(self.fleet, settings, self._health_changed)
         self._parts = Parts(self._access, self._dispatcher, self._health, meter)
         self._relays = Relays(settings)
 

@@ -159,7 +159,9 @@ class Dispatcher:
         if waited > patience:
             why = f"became free within {patience:g} s (setting queue_timeout)"
             return _no_replica(request, why, "queue_timeout")
-        if not model.usual and waited > self._settings.stall_timeout / 2 and model.hosted:
+        if model.usual or waited < self._settings.stall_timeout / 2:
+            return None
+        if model.hosted and not any(replica.silent for replica in model.replicas):
             return _no_replica(request, "is answering", "no_replica")
         return None
 

@@ -8,7 +8,7 @@ from typing import Final
 
 from xxhash import xxh3_64_intdigest as digest
 
-from stoker.gateway import replies, translate
+from stoker.gateway import fallback, replies, translate
 from stoker.gateway.access import Access
 from stoker.gateway.bodies import decode
 from stoker.gateway.calls import JSON, Answer
@@ -99,7 +99,12 @@ class Exchange:
             while True:
                 replica = self.seat() or await self.wait()
                 try:
-                    reply = await self.send(translate.body_for(request, replica.group))
+                    if (group := replica.group).entry.kind == "transformers":
+                        reply = await fallback.fetch(
+                            translate.fields_for(request, group), self.send
+                        )
+                    else:
+                        reply = await self.send(translate.body_for(request, group))
                     body = b"".join(reply.parts)
                     if reply.status >= 300:
                         raise Refused(replies.refusal(reply.status, body, replica))

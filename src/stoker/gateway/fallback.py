@@ -1,5 +1,7 @@
 """Makes `transformers serve` keep OpenAI's promises, and refuses what it would ignore."""
 
+from collections import Counter
+from collections.abc import Awaitable, Callable
 from typing import Any, Final
 
 from stoker.gateway.bodies import Fields, decode, encode, value
@@ -7,6 +9,7 @@ from stoker.gateway.replay import Event
 from stoker.gateway.request import Request
 from stoker.gateway.routes import CHAT, COMPLETIONS, RESPONSES
 from stoker.gateway.stops import Stops
+from stoker.gateway.upstream import Reply
 from stoker.spec.errors import BadInput
 
 _COMMON: Final = {"model", "stream", "temperature", "top_p", "seed"}
@@ -60,12 +63,29 @@ def fields_for(request: Request, given: Fields) -> dict[str, Any]:
         elif not _asks_nothing(name, found):
             raise _refusal(request, f"`{name}`", name)
     if route is COMPLETIONS:
-        fields["prompt"] = _one_prompt(request, fields.get("prompt"))
+        fields["prompt"] = _prompt(request, fields.get("prompt"))
     if stops := Stops(fields.pop("stop", None)).strings:
         fields["stop"] = stops
     _check_numbers(fields, generation)
     _sample(fields, generation)
     return fields
+
+
+async def fetch(fields: dict[str, Any], send: Callable[[bytes], Awaitable[Reply]]) -> Reply:
+    """The engine takes one prompt at a time, so a list is sent in turns and its answers joined."""
+    if not isinstance(fields.get("prompt"), list):
+        return await send(encode(fields))
+    choices: list[Event] = []
+    usage: Counter[str] = Counter()
+    for index, prompt in enumerate(fields["prompt"]):
+        reply = await send(encode(fields | {"prompt": prompt}))
+        if reply.status != 200:
+            return reply
+        answer = decode(b"".join(reply.parts))
+        choices += [choice | {"index": index} for choice in answer["choices"]]
+        usage.update({name: n for name, n in answer["usage"].items() if isinstance(n, int)})
+    reply.parts = [encode(answer | {"choices": choices, "usage": dict(usage)})]
+    return reply
 
 
 def mend_reply(request: Request, body: bytes) -> bytes:
@@ -110,12 +130,13 @@ def _asks_nothing(name: str, found: Any) -> bool:
     return found is False if name in ("logprobs", "prompt_logprobs") else not found
 
 
-def _one_prompt(request: Request, prompt: Any) -> str:
-    if isinstance(prompt, list) and len(prompt) == 1:
-        prompt = prompt[0]
-    if not isinstance(prompt, str):
-        raise _refusal(request, "a `prompt` that is not one string", "prompt")
-    return prompt
+def _prompt(request: Request, prompt: Any) -> str | list[str]:
+    prompts = prompt if isinstance(prompt, list) else [prompt]
+    if not prompts or not all(isinstance(each, str) for each in prompts):
+        raise _refusal(request, "a `prompt` that is not text", "prompt")
+    if len(prompts) > 1 and request.streamed:
+        raise _refusal(request, "a list in `prompt` on a stream", "prompt")
+    return prompts if len(prompts) > 1 else prompts[0]
 
 
 def _check_numbers(fields: dict[str, Any], generation: dict[str, Any]) -> None:

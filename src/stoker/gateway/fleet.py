@@ -29,6 +29,8 @@ class Replica:
         # Attempts sent, and answers or pieces of streams that came back.
         self.sent = self.answered = 0
         self.suspect = False
+        # It is suspect only for its silence, and may just be slow.
+        self.silent = False
         # It has left the table, and is kept until its last request ends.
         self.retired = False
         # Whether `in_flight` is part of its group's.

@@ -13,6 +13,7 @@ from stoker.gateway.bodies import encode
 from stoker.gateway.fleet import Fleet, Model, Replica
 from stoker.gateway.upstream import Lost
 from stoker.spec.errors import StokerError
+from stoker.spec.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -43,9 +44,10 @@ class Health:
     requests, and at the full time those that it holds are moved.
     """
 
-    def __init__(self, fleet: Fleet, stall_timeout: float, changed: Callable[[Model], None]):
+    def __init__(self, fleet: Fleet, settings: Settings, changed: Callable[[Model], None]) -> None:
         self._fleet = fleet
-        self._patience = stall_timeout
+        self._patience = settings.stall_timeout
+        self._longest_wait = max(settings.queue_timeout, settings.stall_timeout)
         self._changed = changed
         self._exams: dict[Replica, _Exam] = {}
         # For each busy replica, its count of answers and since when that has stood.
@@ -128,9 +130,10 @@ class Health:
 
     def _escalate(self, replica: Replica, silence: float) -> None:
         if silence >= self._patience * 3 / 4:
-            self._suspect(replica, f"has made no progress for {silence:.0f} s")
+            cause = f"has made no progress for {silence:.0f} s"
+            self._suspect(replica, cause, silent=replica.silent or not replica.suspect)
         # With nowhere else to go, a request loses nothing by waiting for this one.
-        if silence >= self._patience and replica.group.model.usual:
+        if silence >= (self._patience if replica.group.model.usual else self._longest_wait):
             replica.pool.abandon()
 
     async def _probe(self, replica: Replica, findings: _Findings, by_work: bool) -> None:
@@ -155,7 +158,8 @@ class Health:
         findings.refused = True
         self._suspect(replica, cause)
 
-    def _suspect(self, replica: Replica, cause: str) -> None:
+    def _suspect(self, replica: Replica, cause: str, *, silent: bool = False) -> None:
+        replica.silent = silent
         if not replica.suspect:
             replica.suspect = True
             log.warning("Replica %s %s. It gets no requests until it works.", replica.id, cause)
@@ -166,7 +170,7 @@ class Health:
     def _clear(self, replica: Replica) -> None:
         self._marks.pop(replica, None)
         if replica.suspect:
-            replica.suspect = False
+            replica.suspect = replica.silent = False
             replica.blamed.clear()
             log.info("Replica %s works again.", replica.id)
             self._changed(replica.group.model)
