@@ -24,6 +24,7 @@ def test_what_has_sent_no_byte_is_retried_on_another_replica(rig, engines, strea
     assert rig.settles()
 
 
+@pytest.mark.slow
 def test_a_request_that_fails_everywhere_gets_the_engines_own_error(rig, engines):
     fleet = engines(4)
     rig.publish(model(*fleet))

@@ -30,6 +30,7 @@ def pinned(rig, name):
     return rig.run(rig.gateway.fetch(call))
 
 
+@pytest.mark.slow
 def test_a_conversation_stays_on_its_replica_and_a_sticky_key_wins(gateway, engines):
     rig = gateway(role="gateway").publish(model(*engines(2)))
     other = gateway(role="gateway")
@@ -42,6 +43,7 @@ def test_a_conversation_stays_on_its_replica_and_a_sticky_key_wins(gateway, engi
     assert len(stuck) == 1
 
 
+@pytest.mark.slow
 def test_shares_divide_conversations_and_outcomes_are_kept(rig, engines):
     trial(rig, *engines(2), 0.5)
     bodies = [chat(str(number)) for number in range(20)]

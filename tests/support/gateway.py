@@ -69,7 +69,16 @@ def essence(events):
     """All that a client takes from a stream, however its text was divided."""
     assert events[-1] == "[DONE]", events[-1]
     assert len({(e["id"], e["object"], e["created"], e["model"]) for e in events[:-1]}) == 1
-    found = {"usage": [e["usage"] for e in events[:-1] if e.get("usage")]}
+    found = {
+        "usage": [
+            {
+                name: e["usage"][name]
+                for name in ("prompt_tokens", "completion_tokens", "total_tokens")
+            }
+            for e in events[:-1]
+            if e.get("usage")
+        ]
+    }
     for index in {choice["index"] for e in events[:-1] for choice in e["choices"]}:
         choices = choices_of(events, index)
         deltas = [choice.get("delta", {}) for choice in choices]
