@@ -73,6 +73,7 @@ class Settings(BaseSettings):
     keep_files: Duration = Field(30 * 86400, gt=0, description="Seconds a file or batch is kept")
 
     # Compatibility
+    batch_roots: tuple[Path, ...] = Field((), description="Folders that llm-engine jobs may use")
 
     @property
     def database_url(self) -> str | Path:

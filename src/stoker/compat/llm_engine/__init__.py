@@ -1,0 +1,1 @@
+"""Scale's llm-engine API. `routes` serves it, and `worker` does what outlasts a request."""

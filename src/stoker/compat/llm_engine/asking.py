@@ -1,0 +1,148 @@
+"""One request to this front: its key, its body, and its reply or error in llm-engine's shape."""
+
+import asyncio
+import inspect
+from collections.abc import AsyncIterator, Callable, Sequence
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any, Final, TypeVar
+
+from starlette.requests import Request
+from starlette.types import Receive, Scope, Send
+
+from stoker.api.admin.services import Services
+from stoker.api.errors import error_headers
+from stoker.api.openai.asgi import ClientLeft, Header, Watchers, read_body, respond
+from stoker.compat.llm_engine.wire import present
+from stoker.gateway import bodies
+from stoker.gateway.calls import JSON, Call
+from stoker.spec.errors import BadInput, StokerError
+
+T = TypeVar("T")
+
+_EVENTS: Final = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+)
+
+
+class Needs(Enum):
+    # A key, unless the model turns out to be public.
+    INFERENCE = auto()
+    KEY = auto()
+    ADMIN = auto()
+
+
+class Ask:
+    def __init__(self, services: Services, request: Request, needs: Needs, send: Send) -> None:
+        """Raises if the caller may not come in."""
+        gateway, headers = services.gateway, request.scope["headers"]
+        if needs is Needs.ADMIN:
+            gateway.authenticate_admin(headers)
+        elif needs is Needs.KEY:
+            gateway.authenticate(headers)
+        self.call = gateway.receive("", headers)
+        self.call.content_type = JSON
+        self.key = self.call.key
+        self.settings, self.database, self.gateway = services.settings, services.database, gateway
+        self.request = request
+        self.body = b""
+        self.headers: list[Header] = [(b"x-request-id", self.call.request_id.encode())]
+        self._send = send
+        if "\0" in request.scope["path"] or b"%00" in request.scope["query_string"]:
+            raise BadInput("The address holds a NUL character, which no name or id may have.")
+
+    @cached_property
+    def fields(self) -> bodies.Fields:
+        return bodies.parse(self.body, self.settings.max_depth)
+
+    @cached_property
+    def given(self) -> dict[str, Any]:
+        return present({name: bodies.value(self.fields, name) for name in self.fields})
+
+    @property
+    def target(self) -> str:
+        """The name or id in the path."""
+        return str(self.request.path_params["target"])
+
+    def query(self, name: str) -> str | None:
+        return self.request.query_params.get(name) or None
+
+    def required(self, name: str) -> str:
+        if (value := self.query(name)) is None:
+            raise BadInput(f"The address lacks ?{name}=.")
+        return value
+
+    def ordered(self, oldest_first: Sequence[T], name: Callable[[T], str]) -> list[T]:
+        match self.query("order_by"):
+            case None | "oldest":
+                return list(oldest_first)
+            case "newest":
+                return list(reversed(oldest_first))
+            case "alphabetical":
+                return sorted(oldest_first, key=name)
+        raise BadInput("`order_by` must be newest, oldest or alphabetical.")
+
+    def calling(self, model: str | None, route: str, body: bytes) -> Call:
+        self.call.model, self.call.route, self.call.body = model, route, body
+        return self.call
+
+    def served_by(self, replica: str) -> None:
+        self.headers.append((b"x-stoker-replica", replica.encode()))
+
+    async def send_events(
+        self, events: AsyncIterator[object], failure: Callable[[StokerError], object]
+    ) -> None:
+        async def send(event: object) -> None:
+            data = b"data: %s\n\n" % bodies.encode(event)
+            await self._send({"type": "http.response.body", "body": data, "more_body": True})
+
+        head = [*_EVENTS, *self.headers]
+        await self._send({"type": "http.response.start", "status": 200, "headers": head})
+        try:
+            async for event in events:
+                await send(event)
+        except StokerError as error:
+            await send(failure(error))
+        await self._send({"type": "http.response.body"})
+
+
+class Endpoint:
+    """Serves a handler, which returns its reply, or None once it has sent events.
+
+    A plain function runs on a thread. One that takes an `upload` reads the body itself.
+    """
+
+    def __init__(
+        self, services: Services, needs: Needs, handler: Callable[[Ask], Any], *, upload: bool
+    ) -> None:
+        self._services, self._needs = services, needs
+        self._handler, self._upload = handler, upload
+        self._on_loop = inspect.iscoroutinefunction(handler)
+        self._watchers = Watchers()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        ask = task = None
+        try:
+            ask = Ask(self._services, Request(scope, receive), self._needs, send)
+            if not self._upload:
+                ask.body = await read_body(receive, dict(scope["headers"]), ask.settings)
+                ask.call.on_wait = self._watchers.watch_now
+                task = self._watchers.add(receive)
+            work = self._handler(ask) if self._on_loop else asyncio.to_thread(self._handler, ask)
+            if (reply := await work) is not None:
+                await respond(send, 200, bodies.encode(reply), ask.headers)
+        except StokerError as error:
+            head = [(name.encode(), text.encode()) for name, text in error_headers(error).items()]
+            detail = bodies.encode({"detail": error.message.encode(errors="replace").decode()})
+            await respond(send, error.status, detail, head + (ask.headers if ask else []))
+        except ClientLeft:
+            pass
+        except asyncio.CancelledError:
+            if not (task and self._watchers.left(task)):
+                raise
+            task.uncancel()
+        finally:
+            if task:
+                self._watchers.remove(task)

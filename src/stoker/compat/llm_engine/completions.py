@@ -1,0 +1,131 @@
+"""Completions: llm-engine's own under /v1/llm, and OpenAI's under /v2."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Any, Final
+
+from msgspec import Raw
+
+from stoker.compat.llm_engine import records, wire
+from stoker.compat.llm_engine.asking import Ask
+from stoker.compat.llm_engine.sampling import Sampling, completion
+from stoker.gateway.bodies import NULL, encode, value
+from stoker.gateway.calls import Call, Stream
+from stoker.spec.batches import COMPLETIONS
+from stoker.spec.errors import BadInput, NotFound, StokerError
+from stoker.store.database import StoreDown
+
+_STREAMED: Final = {"stream": True, "stream_options": {"include_usage": True}}
+_BLANK: Final = {
+    "text": "",
+    "finished": False,
+    "num_prompt_tokens": None,
+    "num_completion_tokens": None,
+    "token": None,
+}
+
+
+class _Prompt(Sampling, kw_only=True):
+    prompt: str
+
+
+async def sync(ask: Ask) -> dict[str, Any]:
+    answer = await ask.gateway.fetch(_call(ask, {}))
+    ask.served_by(answer.replica)
+    if answer.status >= 300:
+        raise wire.refusal(answer.status, answer.body)
+    return {"request_id": ask.call.request_id, "output": completion(answer.body).output()}
+
+
+async def stream(ask: Ask) -> None:
+    blank = {"request_id": ask.call.request_id, "output": None, "error": None}
+    async with ask.gateway.stream(_call(ask, _STREAMED)) as reply:
+        await _accept(ask, reply)
+        events = (blank | {"output": output} async for output in _outputs(_data(ask, reply)))
+        await ask.send_events(events, lambda error: blank | _failure(error))
+
+
+async def openai(ask: Ask) -> Raw | None:
+    route = ask.request.scope["path"].replace("/v2/", "/v1/")
+    await _require_route(ask, route)
+    body = encode({name: raw for name, raw in ask.fields.items() if raw != NULL})
+    async with ask.gateway.stream(ask.calling(None, route, body)) as reply:
+        await _accept(ask, reply)
+        if not wire.is_events(reply.content_type):
+            return Raw(await wire.joined(reply.chunks))
+        events = (_without_nulls(wire.parsed(data)) async for data in _data(ask, reply))
+        await ask.send_events(events, _failure)
+    return None
+
+
+def _call(ask: Ask, more: dict[str, Any]) -> Call:
+    found = ask.gateway.fleet.names.get(ask.query("model_endpoint_name") or "")
+    if ask.call.stranger and not (found and found[0].entry.public):
+        raise ask.call.stranger
+    name, asked = ask.required("model_endpoint_name"), wire.shaped(ask.given, _Prompt)
+    return ask.calling(name, COMPLETIONS, encode({"prompt": asked.prompt} | asked.openai() | more))
+
+
+async def _require_route(ask: Ask, route: str) -> None:
+    """A bundle's server has only the routes that it lists. Other models have OpenAI's."""
+    name = value(ask.fields, "model")
+    found = ask.gateway.fleet.names.get(name) if isinstance(name, str) else None
+    if found is None or ask.call.stranger or route in (entry := found[0].entry).routes:
+        return
+    if not any(release.kind == "command" for release in entry.releases):
+        return
+
+    def has_bundle() -> bool:
+        with suppress(StoreDown, NotFound), ask.database.read() as conn:
+            return records.named(conn, entry.name, ask.key).bundle is not None
+        return False
+
+    if await asyncio.to_thread(has_bundle):
+        raise BadInput(f"The bundle of {name!r} does not list {route} in `routes`.")
+
+
+async def _accept(ask: Ask, reply: Stream) -> None:
+    ask.served_by(reply.replica)
+    if reply.status >= 300:
+        raise wire.refusal(reply.status, await wire.joined(reply.chunks))
+
+
+async def _data(ask: Ask, reply: Stream) -> AsyncIterator[bytes]:
+    if not wire.is_events(reply.content_type):
+        yield await wire.joined(reply.chunks)
+        return
+    async for data in wire.event_data(reply.chunks, ask.settings.max_body):
+        # llm-engine sends no such event, and its client raises on one.
+        if data != b"[DONE]":
+            yield data
+
+
+async def _outputs(events: AsyncIterator[bytes]) -> AsyncIterator[dict[str, Any]]:
+    """One output for each token that has a log-probability. The last waits for the counts."""
+    last, counts = _BLANK, {}
+    async for data in events:
+        event = completion(data)
+        counts = event.counts or counts
+        for choice in event.choices:
+            *earlier, token = choice.tokens or [None]
+            for other in earlier:
+                yield _BLANK | {"token": other}
+            output = _BLANK | {"text": choice.text, "token": token}
+            if choice.finish_reason:
+                last = output
+            elif choice.text or token:
+                yield output
+    yield last | counts | {"finished": True}
+
+
+def _failure(error: StokerError) -> dict[str, Any]:
+    content = {"error": error.message, "timestamp": wire.iso(time.time())}
+    return {"error": {"status_code": error.status, "content": content}}
+
+
+def _without_nulls(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {name: _without_nulls(item) for name, item in data.items() if item is not None}
+    return [_without_nulls(item) for item in data] if isinstance(data, list) else data

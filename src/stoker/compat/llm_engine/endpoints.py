@@ -1,0 +1,171 @@
+"""The routes of endpoints. LLM endpoints go by name, and general ones by id."""
+
+import secrets
+from typing import Any
+
+from sqlalchemy import Connection
+
+from stoker.compat.llm_engine import records, specs
+from stoker.compat.llm_engine.asking import Ask
+from stoker.compat.llm_engine.records import Endpoint
+from stoker.compat.llm_engine.specs import Order, Spec
+from stoker.compat.llm_engine.wire import iso, present, shaped
+from stoker.control import declaring
+from stoker.spec.errors import BadInput, Conflict, NotFound
+from stoker.spec.model import parse_spec
+from stoker.spec.names import check_name
+from stoker.store import events, models
+from stoker.store import llm_engine_bundles as bundles
+from stoker.store import llm_engine_endpoints as stored
+from stoker.store.database import Database
+from stoker.store.llm_engine_endpoints import Record
+
+
+def create(ask: Ask) -> dict[str, Any]:
+    order, llm = shaped(ask.given, Order), _is_llm(ask)
+    own = ("model_name",) if llm else ("model_bundle_id", "endpoint_type")
+    for required in ("name", *own, "min_workers", "max_workers", "per_worker"):
+        if ask.given.get(required, "") == "":
+            raise BadInput(f"The request lacks `{required}`.")
+    assert ask.key and order.name
+    name = check_name(order.name)
+    kind = order.endpoint_type or "streaming"
+    record = Record(endpoint_type=kind, created_by=ask.key.name, public_inference=llm)
+    spec: Spec = {"max_concurrent": 1} if kind == "async" else {}
+    with ask.database.write() as conn:
+        rows = models.every(conn)
+        if name in rows:
+            _require_not_deleting(rows[name])
+            raise BadInput(f"An endpoint named {name!r} exists. Update it, or choose another name.")
+        warnings = _revise(conn, ask, order, spec, record, llm=llm)
+        declaring.apply(conn, {name: parse_spec(spec)}, prune=False)
+        stored.keep_only(conn, [records.id_of(row) for row in rows.values()])
+        reply = _save(conn, models.get(conn, name), record, warnings)
+    ask.database.changed()
+    return reply
+
+
+def update(ask: Ask) -> dict[str, Any]:
+    order = shaped(ask.given, Order)
+    with ask.database.write() as conn:
+        endpoint = _find(conn, ask)
+        record, spec = endpoint.record, endpoint.row.spec.model_dump(mode="json")
+        if order.endpoint_type not in (None, record.endpoint_type):
+            raise BadInput("`endpoint_type` cannot be changed. Make another endpoint.")
+        if endpoint.bundle and order.model_bundle_id not in (None, endpoint.bundle.id):
+            # The bundle in force needs its routes until the rollout has ended.
+            spec["routes"] = record.routes
+            specs.set_bundle(spec, endpoint.bundle, record.endpoint_type)
+        warnings = _revise(conn, ask, order, spec, record, llm=endpoint.bundle is None)
+        _declare(conn, endpoint, spec)
+        reply = _save(conn, endpoint.row, record, warnings)
+    ask.database.changed()
+    return reply
+
+
+def restart(ask: Ask) -> dict[str, bool]:
+    with ask.database.write() as conn:
+        endpoint = _find(conn, ask)
+        if endpoint.row.spec.urls:
+            raise BadInput(f"Stoker does not run the engines of {endpoint.row.name}.")
+        spec = endpoint.row.spec.model_dump(mode="json")
+        # Another environment is another release, so replicas are replaced by a rollout.
+        spec["env"]["RESTARTED_AT"] = iso(Database.now(conn))
+        _declare(conn, endpoint, spec)
+        _save(conn, endpoint.row, endpoint.record, {})
+    ask.database.changed()
+    return {"restarted": True}
+
+
+def delete(ask: Ask) -> dict[str, bool]:
+    with ask.database.write() as conn:
+        row = _find(conn, ask).row
+        _require_not_deleting(row)
+        declaring.require_quiet(row)
+        declaring.remove(conn, row)
+    ask.database.changed()
+    return {"deleted": True}
+
+
+def get(ask: Ask) -> dict[str, Any]:
+    with ask.database.read() as conn:
+        return records.shown(conn, [_find(conn, ask)], ask.key, llm=_is_llm(ask))[0]
+
+
+def every(ask: Ask) -> dict[str, Any]:
+    name, llm = ask.query("name"), _is_llm(ask)
+    with ask.database.read() as conn:
+        rows = ask.ordered(records.visible(conn, ask.key), lambda row: row.name)
+        found = [records.load(conn, row) for row in rows if name in (None, row.name)]
+        wanted = [endpoint for endpoint in found if not (llm and endpoint.bundle)]
+        return {"model_endpoints": records.shown(conn, wanted, ask.key, llm=llm)}
+
+
+def _is_llm(ask: Ask) -> bool:
+    return bool(ask.request.scope["path"].startswith("/v1/llm/"))
+
+
+def _find(conn: Connection, ask: Ask) -> Endpoint:
+    if not _is_llm(ask):
+        return records.with_id(conn, ask.target, ask.key)
+    if (endpoint := records.named(conn, ask.target, ask.key)).bundle:
+        raise NotFound(f"{ask.target} runs a bundle. It is at /v1/model-endpoints/{endpoint.id}.")
+    return endpoint
+
+
+def _revise(
+    conn: Connection, ask: Ask, order: Order, spec: Spec, record: Record, *, llm: bool
+) -> dict[str, str]:
+    """Carry an order into a spec and a record. Returns what is not honoured."""
+    warnings = specs.warnings(ask.given, llm=llm)
+    specs.set_scale(spec, order)
+    if llm:
+        if order.model_bundle_id:
+            raise BadInput("An LLM endpoint takes no `model_bundle_id`. Make a general endpoint.")
+        if order.model_name and order.model_name == record.model_name:
+            # The name again, alone, does not mean that the checkpoint should be dropped.
+            order.checkpoint_path = order.checkpoint_path or record.checkpoint_path
+        specs.set_engine(spec, order, ask.given)
+        if order.model_name or order.checkpoint_path:
+            record.model_name = order.model_name or record.model_name
+            record.checkpoint_path = order.checkpoint_path
+    elif order.model_bundle_id not in (None, spec.get("env", {}).get(specs.BUNDLE_VARIABLE)):
+        bundle = bundles.get(conn, order.model_bundle_id or "")
+        specs.set_bundle(spec, bundle, record.endpoint_type)
+        warnings |= specs.bundle_warnings(bundle)
+    specs.add_routes(spec, order.routes)
+    record.routes = list(dict.fromkeys((*record.routes, *order.routes)))
+    # The client sends empty metadata with every update.
+    record.metadata = order.metadata or record.metadata
+    kept = ("labels", "public_inference", "task_expires_seconds")
+    for name, value in present({name: getattr(order, name) for name in kept}).items():
+        setattr(record, name, value)
+    record.warnings = {
+        name: said
+        for name, said in record.warnings.items()
+        if name not in ask.given or name == "model_bundle_id"
+    }
+    return warnings
+
+
+def _declare(conn: Connection, endpoint: Endpoint, spec: Spec) -> None:
+    _require_not_deleting(endpoint.row)
+    change = declaring.revise(conn, endpoint.row, parse_spec(spec))
+    declaring.check_names(conn)
+    endpoint.record.rollout = change.rollout or endpoint.row.rollout
+
+
+def _save(
+    conn: Connection, row: models.ModelRow, record: Record, warnings: dict[str, str]
+) -> dict[str, Any]:
+    record.updated = now = Database.now(conn)
+    record.warnings |= warnings
+    stored.save(conn, records.id_of(row), record)
+    if warnings:
+        events.add(conn, now, " ".join(warnings.values()), model=row.name, level="warning")
+    return {"endpoint_creation_task_id": secrets.token_hex(12), "warnings": [*warnings.values()]}
+
+
+def _require_not_deleting(row: models.ModelRow) -> None:
+    if row.desire == "delete":
+        raise Conflict(f"{row.name} is being deleted. Wait until it has gone.")

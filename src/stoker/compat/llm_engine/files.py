@@ -1,0 +1,63 @@
+"""Stoker's files, in llm-engine's shapes."""
+
+import asyncio
+from typing import Any
+
+from stoker.api.batches.form import OVERHEAD, Form
+from stoker.batch.uploads import Files, too_large
+from stoker.compat.llm_engine.asking import Ask
+from stoker.spec.errors import BadInput, TooLarge
+from stoker.spec.text import sniff_encoding
+from stoker.store.files import File
+
+
+async def upload(ask: Ask) -> dict[str, str]:
+    if int(ask.request.headers.get("content-length", 0)) > ask.settings.max_file + OVERHEAD:
+        raise too_large(ask.settings)
+    form = Form(ask.request)
+    upload = await asyncio.to_thread(_files(ask).upload, ask.key)
+    try:
+        await form.read_into(upload)
+        file = await asyncio.to_thread(upload.publish, form.filename or "", "user_data")
+    except BaseException:
+        await asyncio.to_thread(upload.discard)
+        raise
+    return {"id": file.id}
+
+
+def every(ask: Ask) -> dict[str, Any]:
+    found: list[File] = []
+    more = True
+    while more:
+        page, more = _files(ask).page(ask.key, after=found[-1].id if found else None)
+        found += page
+    return {"files": [_shown(file) for file in found]}
+
+
+def get(ask: Ask) -> dict[str, Any]:
+    return _shown(_files(ask).get(ask.target, ask.key))
+
+
+def content(ask: Ask) -> dict[str, str]:
+    files, limit = _files(ask), ask.settings.max_body
+    otherwise = "With `Authorization: Bearer KEY`, this route gives the file's bytes."
+    if (file := files.get(ask.target, ask.key)).size > limit:
+        raise TooLarge(f"The file is over {limit:,} bytes (setting max_body). {otherwise}")
+    data = b"".join(files.contents(file))
+    try:
+        return {"id": file.id, "content": data.decode(sniff_encoding(data))}
+    except UnicodeError:
+        raise BadInput(f"The file is not Unicode text. {otherwise}") from None
+
+
+def delete(ask: Ask) -> dict[str, bool]:
+    _files(ask).delete(ask.target, ask.key)
+    return {"deleted": True}
+
+
+def _files(ask: Ask) -> Files:
+    return Files(ask.settings, ask.database)
+
+
+def _shown(file: File) -> dict[str, Any]:
+    return {"id": file.id, "filename": file.filename, "size": file.size}

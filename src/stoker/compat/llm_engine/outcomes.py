@@ -1,0 +1,32 @@
+"""What became of a task, in the one shape that sync, streaming and async tasks share."""
+
+import msgspec
+from msgspec import Raw
+
+from stoker.compat.llm_engine.wire import parsed
+from stoker.gateway.calls import Answer
+from stoker.spec.errors import StokerError
+from stoker.store.llm_engine_tasks import Outcome
+
+
+def failure(error: StokerError) -> Outcome:
+    return Outcome("FAILURE", traceback=error.message, status_code=error.status)
+
+
+def of_answer(answer: Answer, *, wrapped: bool = True) -> Outcome:
+    """Wrapped, the server's reply is a string that holds JSON."""
+    text = answer.body.decode(errors="replace")
+    if answer.status >= 300:
+        return Outcome("FAILURE", traceback=text, status_code=answer.status)
+    if not wrapped:
+        return Outcome("SUCCESS", parsed(answer.body), status_code=answer.status)
+    try:
+        msgspec.json.decode(text, type=Raw)
+    except (ValueError, RecursionError):
+        text = msgspec.json.encode(text).decode()
+    return Outcome("SUCCESS", {"result": text}, status_code=answer.status)
+
+
+def of_event(data: bytes, status: int, *, wrapped: bool) -> Outcome:
+    result = parsed(data)
+    return Outcome("SUCCESS", {"result": result} if wrapped else result, status_code=status)

@@ -1,0 +1,119 @@
+"""The routes of tasks: requests to a bundle's own server."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Any, Final
+
+import msgspec
+
+from stoker.compat.llm_engine import outcomes, records, specs, wire
+from stoker.compat.llm_engine.asking import Ask
+from stoker.compat.llm_engine.records import Endpoint
+from stoker.gateway.bodies import NULL
+from stoker.gateway.calls import Answer, Call
+from stoker.spec.batches import CHAT, COMPLETIONS
+from stoker.spec.errors import BadInput, EngineError, NotFound, Unsupported
+from stoker.store import llm_engine_tasks as stored
+from stoker.store.llm_engine_tasks import Outcome
+
+_PREDICT: Final = "/predict"
+_STREAM: Final = "/stream"
+
+
+async def sync(ask: Ask) -> Outcome:
+    endpoint = await asyncio.to_thread(_endpoint, ask, "sync", "streaming")
+    try:
+        call, wrapped = _call(ask, endpoint, _PREDICT)
+        answer = await ask.gateway.fetch(call)
+    except (NotFound, EngineError) as error:
+        return outcomes.failure(error)
+    ask.served_by(answer.replica)
+    if answer.status == BadInput.status:
+        raise wire.refusal(answer.status, answer.body)
+    return outcomes.of_answer(answer, wrapped=wrapped)
+
+
+async def streaming(ask: Ask) -> None:
+    endpoint = await asyncio.to_thread(_endpoint, ask, "streaming")
+    try:
+        call, wrapped = _call(ask, endpoint, _STREAM)
+        async with ask.gateway.stream(call) as reply:
+            ask.served_by(reply.replica)
+            if reply.status < 300 and wire.is_events(reply.content_type):
+                data = wire.event_data(reply.chunks, ask.settings.max_body)
+                events = (outcomes.of_event(d, reply.status, wrapped=wrapped) async for d in data)
+                return await ask.send_events(events, outcomes.failure)
+            answer = Answer(reply.status, await wire.joined(reply.chunks), reply.replica)
+        if answer.status < 300:
+            outcome = outcomes.of_event(answer.body, answer.status, wrapped=wrapped)
+        else:
+            outcome = outcomes.of_answer(answer)
+    except (NotFound, EngineError) as error:
+        outcome = outcomes.failure(error)
+    return await ask.send_events(_only(outcome), outcomes.failure)
+
+
+def submit(ask: Ask) -> dict[str, str]:
+    endpoint = _endpoint(ask, "async")
+    route, life = _defaults(endpoint)[_PREDICT], endpoint.record.task_expires_seconds
+    with ask.database.write(serial=False) as conn:
+        id = stored.add(conn, ask.key, endpoint.row.name, route, _args(ask), life)
+    ask.database.changed()
+    return {"task_id": id}
+
+
+def get(ask: Ask) -> dict[str, Any]:
+    with ask.database.read() as conn:
+        outcome = stored.outcome(conn, ask.target, ask.key)
+    return {"task_id": ask.target} | msgspec.structs.asdict(outcome)
+
+
+def _endpoint(ask: Ask, *kinds: str) -> Endpoint:
+    id = ask.required("model_endpoint_id")
+    specs.refuse_callbacks(ask.given)
+    if ask.given.get("url"):
+        raise BadInput(
+            "`url` is refused: Stoker fetches no address that a client names. Use `args`."
+        )
+    if ask.given.get("cloudpickle") or ask.given.get("return_pickled"):
+        raise Unsupported("Pickled payloads are not supported. Send JSON in `args`.")
+    with ask.database.read() as conn:
+        endpoint = records.with_id(conn, id, ask.key)
+    if (kind := endpoint.record.endpoint_type) not in kinds:
+        raise BadInput(f"The endpoint's type is {kind}, and this route needs {' or '.join(kinds)}.")
+    return endpoint
+
+
+def _defaults(endpoint: Endpoint) -> dict[str, str]:
+    if endpoint.bundle is None:
+        return {_PREDICT: _PREDICT, _STREAM: _STREAM}
+    flavor = endpoint.bundle.flavor
+    return {_PREDICT: flavor.predict_route, _STREAM: flavor.streaming_predict_route}
+
+
+def _call(ask: Ask, endpoint: Endpoint, default: str) -> tuple[Call, bool]:
+    """The call, and whether its reply is to be wrapped."""
+    path = wire.shaped(ask.given.get("destination_path") or default, str, "`destination_path`")
+    name, defaults, bundle = endpoint.row.name, _defaults(endpoint), endpoint.bundle
+    if path in defaults or path in defaults.values():
+        return ask.calling(name, defaults.get(path, path), _args(ask)), True
+    if bundle:
+        declared = (*bundle.flavor.routes, *endpoint.record.routes)
+    else:
+        declared = (*endpoint.row.spec.routes, CHAT, COMPLETIONS)
+    if path not in declared:
+        raise NotFound(f"{name} does not list {path[:200]!r} in `routes` or `extra_routes`.")
+    if bundle and bundle.flavor.forwarder_type == "passthrough":
+        return ask.calling(name, path, ask.body), False
+    if not isinstance(ask.given.get("args"), dict):
+        raise BadInput(f"`args` must be an object for {path}.")
+    return ask.calling(name, path, _args(ask)), True
+
+
+def _args(ask: Ask) -> bytes:
+    args = ask.fields.get("args", NULL)
+    return b"{}" if args == NULL else bytes(args)
+
+
+async def _only(outcome: Outcome) -> AsyncIterator[Outcome]:
+    yield outcome
