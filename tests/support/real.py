@@ -38,4 +38,4 @@ def real(tmp_path_factory):
     tools = {"enable-auto-tool-choice": True, "tool-call-parser": "hermes"}
     models = {"chat": quick(args=tools, aliases=["gpt-4o-mini"])}
     with Stoker(tmp_path_factory.mktemp("real") / "home") as server:
-        yield server.start(models=models, timeout=800)
+        yield server.start("--grpc-port", 0, models=models, timeout=800)

@@ -94,6 +94,10 @@ class Stoker:
         return self.log.read_text(errors="replace")
 
     @property
+    def grpc_address(self):
+        return (self.home / "grpc-address").read_text().strip()
+
+    @property
     def admin_key(self):
         return (self.home / "admin.key").read_text().strip()
 

@@ -3,11 +3,22 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from stoker.cli.output import note
+from stoker.compat.files import read_config
+from stoker.spec.config import Config
 from stoker.spec.errors import BadInput
 from stoker.spec.flags import parse_flags
 from stoker.spec.model import ModelSpec, parse_spec
 from stoker.spec.names import check_name, default_name
 from stoker.spec.paths import absolute
+
+
+def config_in(file: Path, *, serving: bool) -> Config:
+    """Of another system's file, this also says what was not carried over."""
+    config, notes = read_config(file, serving=serving)
+    for line in notes:
+        note(line, colour="yellow")
+    return config
 
 
 def specs_of(

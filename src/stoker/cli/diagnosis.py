@@ -156,7 +156,7 @@ def _ports(settings: Settings) -> Iterator[Finding]:
     for setting in ("port", "grpc_port"):
         if port := getattr(settings, setting):
             try:
-                premises.listen(settings.model_copy(update={"port": port})).close()
+                premises.listen(settings, port, "--" + setting.replace("_", "-")).close()
             except StokerError as error:
                 fix = (
                     f"`ss -ltnp sport = :{port}` shows what holds it. Stop that, or set {setting}."

@@ -28,11 +28,13 @@ def doctor(
     It changes nothing, and contacts only the server, database, package index and Hub that are
     configured. It exits non-zero on a problem, but not on a warning.
     """
+    from stoker.cli.declare import config_in
     from stoker.cli.diagnosis import diagnose
-    from stoker.spec.config import load_config, load_settings
+    from stoker.spec.config import load_settings
 
     findings = []
-    for finding in diagnose(load_settings({"db": db}, load_config(file) if file else None)):
+    config = config_in(file, serving=True) if file else None
+    for finding in diagnose(load_settings({"db": db}, config)):
         findings.append(finding)
         if not as_json:
             say(

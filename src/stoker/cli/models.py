@@ -61,10 +61,10 @@ def apply(
     ] = False,
 ) -> None:
     """Make the running server's models match a config file."""
+    from stoker.cli.declare import config_in
     from stoker.cli.waiting import waiting
-    from stoker.spec.config import load_config
 
-    config = load_config(file)
+    config = config_in(file, serving=False)
     client = options.connect()
     changes = client.apply(config.models, dry_run=dry_run, prune=prune).changes
     for change in changes:

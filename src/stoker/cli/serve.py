@@ -51,9 +51,9 @@ def serve(
     With no MODEL and no file, the models of the last run come back. Ctrl-C lets open requests
     finish, then stops everything.
     """
-    from stoker.cli.declare import specs_of
+    from stoker.cli.declare import config_in, specs_of
     from stoker.cli.startup import Startup
-    from stoker.spec.config import load_config, load_settings
+    from stoker.spec.config import load_settings
 
     flags = options.engine_flags(ctx)
     if not models and (flags or (name, revision, replicas) != (None, None, None)):
@@ -61,7 +61,7 @@ def serve(
             "--name, --revision, --replicas and engine flags describe a MODEL, and none is given."
             + (f" For the models in {file}, write them there." if file else "")
         )
-    config = load_config(file) if file else None
+    config = config_in(file, serving=True) if file else None
     named = {"host": host, "port": port, "grpc_port": grpc_port, "db": db, "ray": ray, "role": role}
     named |= {"engine": engine, "no_auth": no_auth or None}
     given = {setting: value for setting, value in named.items() if value is not None}

@@ -60,6 +60,8 @@ class Startup:
 
     def begin(self, url: str) -> None:
         self._say(f"Stoker is listening on {url}")
+        if self._settings.grpc_port is not None:
+            self._say(f"gRPC is at {self._home.grpc_address.read_text().strip()}")
         self._thread = threading.Thread(target=self._run, args=(url,), name="startup", daemon=True)
         self._thread.start()
 

@@ -21,6 +21,7 @@ from stoker.engines.choice import Engine
 from stoker.engines.environments import Environment
 from stoker.engines.model_card import ModelCard
 from stoker.spec.errors import BadInput, SetupError
+from stoker.spec.flags import OWN_OR_PLAIN
 from stoker.spec.hardware import Hardware
 from stoker.spec.model import ModelSpec, Recipe
 from stoker.spec.progress import Progress
@@ -73,7 +74,7 @@ def resolve(
     if not vllm:
         _require_fallback_can_serve(actual, card, engine)
 
-    given, notes = _checked(stored, engine, settings, progress)
+    given, notes = _checked(_with_template(stored, card, vllm=vllm), engine, settings, progress)
     options = help_text.known(engine, settings)
     on_gpu = bool(hardware.gpus) and engine.uses_gpus
     if vllm and not on_gpu and vllm_defaults.drop_eager_pipeline(given):
@@ -161,6 +162,15 @@ def _unmanaged(recipe: Recipe, served_name: str) -> Release:
         served_name=served_name,
         needs=sizing.declared(recipe.resources),
     )
+
+
+def _with_template(recipe: Recipe, card: ModelCard, *, vllm: bool) -> Recipe:
+    if recipe.args.get("chat-template") != OWN_OR_PLAIN:
+        return recipe
+    args = recipe.args | {"chat-template": "plain"}
+    if card.chat_template or not vllm:
+        del args["chat-template"]
+    return recipe.model_copy(update={"args": args})
 
 
 def _checked(

@@ -11,6 +11,7 @@ from typing import Final
 
 from stoker.gateway.access import Access, unauthorized
 from stoker.gateway.calls import JSON, Answer, Call
+from stoker.gateway.dialects import CHOICES
 from stoker.gateway.dispatch import Dispatcher
 from stoker.gateway.event_relay import EventRelay
 from stoker.gateway.exchange import Exchange, Parts
@@ -20,6 +21,7 @@ from stoker.gateway.metering import Meter
 from stoker.gateway.relay import Relay, Relays
 from stoker.gateway.request import Request
 from stoker.gateway.sync import News, Sync
+from stoker.gateway.usage_relay import UsageRelay
 from stoker.spec.errors import Forbidden, TooLarge
 from stoker.spec.keys import Key
 from stoker.spec.settings import Settings
@@ -89,7 +91,7 @@ class Gateway:
         given = named.get(b"x-request-id")
         call.request_id = given.decode() if given and _passable(given) else self.new_request_id()
         call.content_type = named.get(b"content-type", JSON)
-        call.sticky = named.get(b"x-session-id")
+        call.sticky = named.get(b"x-session-id") or named.get(b"serve_multiplexed_model_id")
         if (trace := named.get(b"traceparent")) and _passable(trace):
             call.traceparent = trace
         return call
@@ -118,6 +120,8 @@ class Gateway:
     def relay(self, exchange: Exchange) -> Relay:
         request = exchange.request
         if request.streamed and request.route.dialect:
+            if request.model.entry.stream_usage and request.route.dialect is CHOICES:
+                return UsageRelay(exchange, self._relays)
             return EventRelay(exchange, self._relays, request.route.dialect)
         return Relay(exchange, self._relays)
 

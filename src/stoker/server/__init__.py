@@ -25,7 +25,8 @@ def serve(
     with (
         closing(Database(settings.database_url)) as database,
         premises.occupied(home, settings),
-        premises.listen(settings) as listener,
+        premises.listen(settings, settings.port, "--port") as listener,
+        premises.reserve_grpc(settings) as grpc_port,
     ):
         if saved := migrate.upgrade(database, home.backups):
             logs.log.warning("Migrated the database. Its backup is %s", saved)
@@ -38,4 +39,4 @@ def serve(
             premises.write_private(home.address, url)
             on_listening(url)
 
-        uvloop.run(run(settings, database, listener, announce))
+        uvloop.run(run(settings, database, listener, grpc_port, announce))

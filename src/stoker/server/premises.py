@@ -64,38 +64,51 @@ def occupied(home: Home, settings: Settings) -> Iterator[None]:
     finally:
         if lock.is_locked:
             home.address.unlink(missing_ok=True)
+            home.grpc_address.unlink(missing_ok=True)
             lock.release()
 
 
-def listen(settings: Settings) -> socket.socket:
+def reserve_grpc(settings: Settings) -> contextlib.AbstractContextManager[socket.socket | None]:
+    """Hold gRPC's port from the start, so that one in use is refused before anything changes."""
+    if settings.grpc_port is None:
+        return contextlib.nullcontext()
+    if settings.grpc_port == settings.port != 0:
+        raise BadInput(f"Port {settings.port} is in use for HTTP. Choose another with --grpc-port.")
+    return listen(settings, settings.grpc_port, "--grpc-port")
+
+
+def listen(settings: Settings, port: int, flag: str) -> socket.socket:
     # Each stream holds two sockets, and the usual soft limit is 1,024.
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 20), most))
     try:
         return socket.create_server(
-            (settings.host, settings.port),
+            (settings.host, port),
             family=socket.AF_INET6 if ":" in settings.host else socket.AF_INET,
             backlog=BACKLOG,
-            reuse_port=settings.role == "gateway" and settings.port != 0,
+            reuse_port=settings.role == "gateway" and port != 0,
         )
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise SetupError(
-                f"Port {settings.port} on {settings.host} is in use. Choose another with --port."
+                f"Port {port} on {settings.host} is in use. Choose another with {flag}."
             ) from error
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
         raise SetupError(
-            f"Cannot listen on {settings.host} port {settings.port}: {cause}. "
-            "Check --host and --port."
+            f"Cannot listen on {settings.host} port {port}: {cause}. Check --host and {flag}."
         ) from error
 
 
 def url_of(listener: socket.socket, settings: Settings) -> str:
+    return f"{'https' if settings.tls_cert else 'http'}://{address_of(listener, settings)}"
+
+
+def address_of(listener: socket.socket, settings: Settings) -> str:
     """An address that works from this machine."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
     host = f"[{host}]" if ":" in host else host
-    return f"{'https' if settings.tls_cert else 'http'}://{host}:{listener.getsockname()[1]}"
+    return f"{host}:{listener.getsockname()[1]}"
 
 
 def provide_admin_key(home: Home, database: Database) -> None:

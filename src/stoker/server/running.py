@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from stoker.control.logs import Logs
 from stoker.gateway import Gateway
-from stoker.server import premises
+from stoker.server import premises, rpc
 from stoker.server.leading import Leading
 from stoker.server.stopping import Stop
 from stoker.server.tasks import first_of
@@ -18,7 +18,11 @@ from stoker.store.database import Database
 
 
 async def run(
-    settings: Settings, database: Database, listener: socket.socket, started: Callable[[], None]
+    settings: Settings,
+    database: Database,
+    listener: socket.socket,
+    grpc_port: socket.socket | None,
+    started: Callable[[], None],
 ) -> None:
     stop = Stop(settings)
     logs = Logs(settings, database)
@@ -41,10 +45,11 @@ async def run(
 
         if not stop.asked.is_set():
             app = web.build(settings, database, gateway, logs)
-            # What start-up made lives on, and full collections need not walk it between tokens.
-            gc.freeze()
-            gc.set_threshold(20_000, 20, 20)
-            await web.serve(app, settings, listener, stop, started)
+            async with rpc.serving(settings, gateway, grpc_port, stop):
+                # What start-up made lives on, and full collections need not walk it between tokens.
+                gc.freeze()
+                gc.set_threshold(20_000, 20, 20)
+                await web.serve(app, settings, listener, stop, started)
     finally:
         stop.asked.set()
         leading.dismissed.set()

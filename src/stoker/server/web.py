@@ -11,6 +11,8 @@ from starlette.types import ASGIApp
 
 from stoker.api import admin, batches
 from stoker.api.openai import OpenAIApp
+from stoker.compat.llm_engine import routes as llm_engine
+from stoker.compat.llm_on_ray.simple import SimpleApp
 from stoker.control.logs import Logs
 from stoker.control.operations import Operations
 from stoker.gateway import Gateway
@@ -27,9 +29,11 @@ _KEEP_ALIVE = 75
 def build(settings: Settings, database: Database, gateway: Gateway, logs: Logs) -> ASGIApp:
     rest = FastAPI(openapi_url=None)
     operations = Operations(settings, database)
-    admin.install(rest, admin.Services(settings, database, operations, logs, gateway))
+    services = admin.Services(settings, database, operations, logs, gateway)
+    admin.install(rest, services)
+    llm_engine.install(rest, services)
     batches.install(rest)
-    return OpenAIApp(gateway, settings, rest)
+    return OpenAIApp(gateway, settings, SimpleApp(gateway, settings, rest))
 
 
 class _Uvicorn(uvicorn.Server):

@@ -36,6 +36,9 @@ OWNED: Final = {
     "config": "Put that file's flags in `args`.",
 }
 
+# A value of --chat-template: the model's own template if it has one, and else `plain`.
+OWN_OR_PLAIN: Final = "own-or-plain"
+
 # vLLM's short spellings. Placement reads the parallel sizes, so it must see their long names.
 _SHORT: Final = {
     "-ac": "attention-config",

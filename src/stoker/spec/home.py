@@ -39,6 +39,11 @@ class Home:
         return self.root / "address"
 
     @property
+    def grpc_address(self) -> Path:
+        """Holds HOST:PORT while the server speaks gRPC."""
+        return self.root / "grpc-address"
+
+    @property
     def logs(self) -> Path:
         return self.root / "logs"
 

@@ -141,6 +141,7 @@ class ModelSpec(Recipe):
     routes: Annotated[tuple[fields.Route, ...], OneOrMore] = Field(
         default=(), description="The engine's own routes, served at /NAME/ROUTE"
     )
+    stream_usage: bool = Field(default=False, description="Streams end with usage, asked or not")
 
     @property
     def recipe(self) -> Recipe:

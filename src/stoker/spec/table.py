@@ -64,6 +64,7 @@ class ModelEntry(Struct, frozen=True):
     refusal: str | None = None
     # Adapters that every replica has tried and none could load. Their requests do not wait.
     failed_adapters: tuple[str, ...] = ()
+    stream_usage: bool = False
 
 
 class Table(Struct, frozen=True):

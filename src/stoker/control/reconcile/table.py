@@ -34,6 +34,7 @@ def _model(fleet: Fleet, model: ModelRow) -> ModelEntry:
         adapters=tuple(spec.adapters),
         routes=spec.routes,
         public=spec.public,
+        stream_usage=spec.stream_usage,
         max_concurrent=spec.max_concurrent,
         min_replicas=spec.replicas.min,
         created=int(model.created),

@@ -1,0 +1,72 @@
+"""The gRPC server: Stoker's service, health and reflection."""
+
+import asyncio
+from typing import Any, Final
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from stoker.api.grpc import messages, methods
+from stoker.gateway import Gateway
+from stoker.spec.errors import SetupError
+from stoker.spec.settings import MIB, Settings
+
+# A request up to this much over the limit is read, so that its refusal can name the setting.
+_SLACK: Final = 16 * MIB
+_INT32: Final = 2**31 - 1
+# Seconds for the last replies to leave, and for health's watchers to hear of the stop.
+_LAST_WORDS: Final = 1.0
+
+
+class Server:
+    def __init__(self, gateway: Gateway, settings: Settings) -> None:
+        self._settings = settings
+        self._open: methods.OpenCalls = set()
+        self._health = health.aio.HealthServicer()
+        options = {
+            "grpc.max_receive_message_length": min(settings.max_body + _SLACK, _INT32),
+            # By default gRPC would share its port, in silence, with any server that allows it.
+            "grpc.so_reuseport": int(settings.role == "gateway" and settings.grpc_port != 0),
+            # Past gRPC's own limits a burst is cancelled, where the gateway would queue it.
+            "grpc.server.max_pending_requests": _INT32,
+            "grpc.server.max_pending_requests_hard_limit": _INT32,
+        }
+        self._server = grpc.aio.server(
+            handlers=[methods.handler(gateway, settings, self._open)], options=list(options.items())
+        )
+
+    async def start(self, address: str) -> None:
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        await self._health.set(messages.SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
+        services = messages.SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME
+        reflection.enable_server_reflection(services, self._server, messages.POOL)
+        try:
+            if credentials := self._credentials():
+                self._server.add_secure_port(address, credentials)
+            else:
+                self._server.add_insecure_port(address)
+        except RuntimeError as error:
+            raise SetupError(
+                f"Cannot serve gRPC on {address}. Check --grpc-port, and the certificate if any."
+            ) from error
+        await self._server.start()
+
+    async def drain(self) -> None:
+        """Take no new call, and wait for the open ones. `close` must follow."""
+        await self._health.enter_graceful_shutdown()
+        # This alone would also wait for health's watchers, who never leave.
+        self._stopping = asyncio.create_task(self._server.stop(_INT32))
+        while self._open:
+            await asyncio.wait(self._open)
+
+    async def close(self) -> None:
+        await self._server.stop(None if self._open else _LAST_WORDS)
+        if self._open:
+            await asyncio.wait(self._open, timeout=_LAST_WORDS)
+
+    def _credentials(self) -> Any:
+        chain, key = self._settings.tls_cert, self._settings.tls_key
+        if chain is None:
+            return None
+        return grpc.ssl_server_credentials([((key or chain).read_bytes(), chain.read_bytes())])

@@ -1,0 +1,1 @@
+"""Other systems' routes and files, translated. Nothing here does any work of its own."""

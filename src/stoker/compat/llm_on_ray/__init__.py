@@ -1,0 +1,1 @@
+"""llm-on-ray's model files and its simple API."""

@@ -1,0 +1,128 @@
+"""The simple API, at `POST /NAME`."""
+
+import asyncio
+from dataclasses import replace
+from typing import Final
+
+from msgspec.json import encode
+
+from stoker.api.answers import Document, document_of, events_of
+from stoker.api.errors import error_headers
+from stoker.api.openai.asgi import (
+    App,
+    ClientLeft,
+    Header,
+    Receive,
+    Scope,
+    Send,
+    Watchers,
+    read_body,
+    respond,
+)
+from stoker.compat.llm_on_ray.shapes import Question, question_of, result_of, text_of
+from stoker.gateway import Gateway
+from stoker.gateway.calls import JSON, Call
+from stoker.spec.errors import StokerError
+from stoker.spec.names import RESERVED
+from stoker.spec.settings import Settings
+
+_OWN_ROUTES: Final = tuple(f"/{route}/" for route in RESERVED)
+# Prompts of one list that are at the engines together.
+_AT_ONCE: Final = 32
+_PLAIN_TEXT: Final = (
+    (b"content-type", b"text/plain; charset=utf-8"),
+    (b"x-content-type-options", b"nosniff"),
+    (b"x-accel-buffering", b"no"),
+)
+
+
+class SimpleApp:
+    """Requests that it does not serve go to `fallback`."""
+
+    def __init__(self, gateway: Gateway, settings: Settings, fallback: App) -> None:
+        self._gateway = gateway
+        self._settings = settings
+        self._fallback = fallback
+        self._watchers = Watchers()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") != "POST" or f"{scope['path']}/".startswith(_OWN_ROUTES):
+            return await self._fallback(scope, receive, send)
+        name, headers = scope["path"].strip("/"), dict(scope["headers"])
+        marks: list[Header] = []
+        try:
+            call = self._gateway.receive("", headers)
+            marks.append((b"x-request-id", call.request_id.encode()))
+            found = self._gateway.fleet.names.get(name)
+            # A stranger does not learn which models exist.
+            if call.stranger and name and not (found and found[0].entry.public):
+                raise call.stranger
+            if name and not found:
+                return await self._fallback(scope, receive, send)
+            body = await read_body(receive, headers, self._settings)
+            question = question_of(body, self._settings.max_depth)
+            call.route, call.model, call.content_type = question.route, name or None, JSON
+            await self._serve(call, question, marks, receive, send)
+        except StokerError as error:
+            marks += [(key.encode(), text.encode()) for key, text in error_headers(error).items()]
+            message = error.message.encode(errors="replace").decode()
+            await respond(send, error.status, encode(message), marks)
+        except ClientLeft:
+            pass
+
+    async def _serve(
+        self, call: Call, question: Question, marks: list[Header], receive: Receive, send: Send
+    ) -> None:
+        task = self._watchers.add(receive)
+        try:
+            answer = self._stream if question.streamed else self._answer
+            await answer(call, question, marks, send)
+        except asyncio.CancelledError:
+            if not self._watchers.left(task):
+                raise
+            task.uncancel()
+        finally:
+            self._watchers.remove(task)
+
+    async def _answer(
+        self, call: Call, question: Question, marks: list[Header], send: Send
+    ) -> None:
+        """Each prompt is a request, as an engine counts the tokens of a list only in sum."""
+        results: list[Document] = [{}] * len(question.texts)
+        waiting, replicas = enumerate(question.texts), []
+
+        async def work() -> None:
+            for index, text in waiting:
+                answer = await self._gateway.fetch(replace(call, body=question.body(text)))
+                results[index] = result_of(text, document_of(answer))
+                replicas.append(answer.replica)
+
+        allowed = (call.key and call.key.concurrent) or _AT_ONCE
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(min(len(results), allowed, _AT_ONCE)):
+                    group.create_task(work())
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        marks.append((b"x-stoker-replica", replicas[0].encode()))
+        await respond(send, 200, encode(results if question.listed else results[0]), marks)
+
+    async def _stream(
+        self, call: Call, question: Question, marks: list[Header], send: Send
+    ) -> None:
+        call.body = question.body(question.texts[0])
+        async with self._gateway.stream(call) as stream:
+            events = events_of(stream)
+            # A refusal is raised here, while it can still have a status.
+            event = await anext(events, None)
+            head = [*_PLAIN_TEXT, *marks, (b"x-stoker-replica", stream.replica.encode())]
+            await send({"type": "http.response.start", "status": 200, "headers": head})
+            try:
+                while event is not None:
+                    if piece := text_of(event).encode():
+                        await send({"type": "http.response.body", "body": piece, "more_body": True})
+                    event = await anext(events, None)
+            except StokerError:
+                # Plain text has no way but a broken connection to say that it is not whole.
+                return
+            await send({"type": "http.response.body", "body": b""})

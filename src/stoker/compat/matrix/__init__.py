@@ -1,0 +1,1 @@
+"""matrix's application list. Its routes and its gRPC service are Stoker's own."""
