@@ -1,41 +1,46 @@
-"""Two gateways and two controllers over PostgreSQL, failing one at a time under load."""
+"""Gateways and controllers over PostgreSQL and two Ray nodes, failing one at a time under load."""
 
 import contextlib
 import json
 import signal
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import psutil
 import pytest
 
-from tests.support.fake_engine import fake_command, running
-from tests.support.load import Load, ask
+from tests.support.cluster import Cluster
+from tests.support.fake_engine import fake_command
+from tests.support.load import Load
 from tests.support.postgres import Postgres
 from tests.support.server import Stoker
+from tests.support.trees import alive
 from tests.support.waiting import free_port, until
 
-pytestmark = [pytest.mark.postgres, pytest.mark.timeout(400)]
+pytestmark = [pytest.mark.postgres, pytest.mark.cluster]
 
 STANDS_BY, LEADS = "This one stands by", "now leads"
 
 
 class Site:
-    def __init__(self, stack, folder):
-        self.stack, self.folder = stack, folder
+    def __init__(self, stack, folder, on_ray):
+        self.stack, self.folder, self.servers, self.nodes = stack, folder, [], []
+        self.env = {"STOKER_LEASE": "4"}
+        if on_ray:
+            cluster = stack.enter_context(Cluster(env={}))
+            self.nodes = cluster.add_many(2)
+            self.env["STOKER_RAY"] = cluster.address
         self.postgres = stack.enter_context(Postgres())
-        self.env = {"STOKER_DB": self.postgres.new_database(), "STOKER_LEASE": "4"}
-        command = fake_command(registry=str(folder), token_rate=60)
-        self.leader = self.start(
-            "controller", models={"model": {"command": command, "replicas": 2}}
-        )
+        self.env["STOKER_DB"] = self.postgres.new_database()
+        model = {"command": fake_command(token_rate=60), "replicas": 2}
+        self.leader = self.start("controller", models={"model": model})
         self.standby = self.start("controller")
         self.gateway = self.start("gateway")
         self.gateway.wait(lambda: len(self.gateway.replicas("model")) == 2)
 
     def start(self, role, *args, **options):
-        server = self.stack.enter_context(Stoker(self.folder / "home", self.env))
-        return server.start("--role", role, *args, **options)
+        self.servers.append(self.stack.enter_context(Stoker(self.folder / "home", self.env)))
+        return self.servers[-1].start("--role", role, *args, **options)
 
     def key(self, name, *limits):
         made = self.command("keys", "create", name, "--json", *limits)
@@ -50,20 +55,30 @@ class Site:
     def load(self, key=None):
         return Load(self.gateway.url, "model", key or self.gateway.admin_header, pause=0.2)
 
-    def engines(self):
-        """The engines that run, which must be exactly the replicas that the store knows."""
-        pids = {engine.pid for engine in running(self.folder)}
-        assert pids == {replica["pid"] for replica in self.gateway.model("model")["replicas"]}
-        return pids
+    def keepers(self):
+        """One for each engine that runs. They must be as many as the replicas in the store."""
+        found = {keeper for node in self.nodes for keeper in node.keepers()} or {
+            process
+            for server in self.servers
+            for process in server.processes()
+            if process.name() == "stoker-keeper"
+        }
+        assert len(found) == len(self.gateway.model("model")["replicas"]) == 2
+        return found
+
+    def ready(self):
+        return {replica["id"] for replica in self.gateway.replicas("model")}
 
     def lose_an_engine(self):
         """Only a working controller replaces it."""
-        victim = running(self.folder)[0]
-        victim.kill()
-        self.gateway.wait(
-            lambda: len({r["pid"] for r in self.gateway.replicas("model")} - {victim.pid}) == 2, 120
-        )
-        assert len(self.engines()) == 2
+        before, (victim, other) = self.ready(), self.keepers()
+        victim.children()[0].kill()
+        self.gateway.wait(lambda: len(now := self.ready()) == 2 and now != before, 120)
+        until(lambda: not alive([victim]))
+        assert other in self.keepers()
+
+    def idle(self):
+        return not any(replica["in_flight"] for replica in self.gateway.replicas("model"))
 
     def await_takeover(self, seen):
         self.standby.wait(lambda: self.standby.output.count(LEADS) > seen)
@@ -73,62 +88,74 @@ class Site:
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     with contextlib.ExitStack() as stack:
-        yield Site(stack, tmp_path_factory.mktemp("site"))
+        yield Site(stack, tmp_path_factory.mktemp("site"), on_ray=True)
+
+
+def test_a_standby_on_the_same_machine_takes_over_local_engines(tmp_path):
+    with contextlib.ExitStack() as stack:
+        pause_the_leader(Site(stack, tmp_path, on_ray=False))
 
 
 def test_a_leader_paused_past_its_lease_is_replaced_and_then_stands_by(site):
-    before = site.engines()
+    pause_the_leader(site)
+
+
+def pause_the_leader(site):
+    before = site.keepers()
     with site.load() as load:
         seen, stood_by = site.standby.output.count(LEADS), site.leader.output.count(STANDS_BY)
         site.leader.process.send_signal(signal.SIGSTOP)
         site.await_takeover(seen)
-        assert site.engines() == before
+        assert site.keepers() == before
         site.lose_an_engine()
-        after = site.engines()
+        after = site.keepers()
 
         site.standby.process.send_signal(signal.SIGCONT)
         site.standby.wait(lambda: site.standby.output.count(STANDS_BY) > stood_by)
         load.more(20)
-    assert site.engines() == after
+    assert site.keepers() == after
 
 
 def test_a_killed_leaders_replicas_are_adopted(site):
-    before = site.engines()
+    before = site.keepers()
     with site.load() as load:
         seen = site.standby.output.count(LEADS)
         site.leader.stop(signal.SIGKILL)
         site.await_takeover(seen)
         load.more()
-        assert site.engines() == before
+        assert site.keepers() == before
         site.lose_an_engine()
     site.standby = site.start("controller")
 
 
 def test_gateways_share_a_port_and_one_may_be_killed(site):
-    before, port = site.engines(), free_port()
+    before, port = site.keepers(), free_port()
     first, second = (site.start("gateway", "--port", port) for _ in range(2))
 
-    with site.load() as load, Load(first.url, "model", first.admin_header, pause=0.2) as shared:
-        doomed = site.start("gateway")
-        with ThreadPoolExecutor() as pool:
-            cut = pool.submit(ask, doomed.admin, "model", stream=True, max_tokens=64)
-            until(lambda: cut.running())
-            doomed.stop(signal.SIGKILL)
-        load.more()
-        shared.more()
+    body = {"model": "model", "prompt": "Hi", "max_tokens": 9000, "stream": True}
 
-    first.stop(signal.SIGKILL)
-    with Load(second.url, "model", second.admin_header):
-        pass
+    def reached(server):
+        """A new connection, with a stream open on it, that the kernel gave to this server."""
+        http = held.enter_context(httpx.Client(base_url=server.url, headers=server.admin_header))
+        held.enter_context(http.stream("POST", "/v1/completions", json=body))
+        connections = psutil.Process(server.process.pid).net_connections()
+        return any(c.laddr.port == port and c.raddr for c in connections)
+
+    with site.load() as load, contextlib.ExitStack() as held:
+        until(lambda: reached(first))
+        until(lambda: reached(second))
+        first.stop(signal.SIGKILL)
+        load.more()
+        with Load(second.url, "model", second.admin_header):
+            pass
     assert second.stop() == 0
-    assert site.engines() == before
-    site.gateway.wait(lambda: not any(r["in_flight"] for r in site.gateway.replicas("model")))
+    assert site.keepers() == before
+    until(site.idle)
 
 
 def test_a_keys_limit_holds_across_gateways(site):
     key = site.key("limited", "--concurrent", 1)
     other = site.start("gateway")
-    engines = running(site.folder)
     body = {"model": "model", "prompt": "Hello", "max_tokens": 2000, "ignore_eos": True}
 
     def refused():
@@ -142,12 +169,12 @@ def test_a_keys_limit_holds_across_gateways(site):
         until(refused, 20)
         held.close()
     until(lambda: not refused())
-    until(lambda: not any(engine.state()["open"] for engine in engines))
+    until(site.idle)
     other.stop()
 
 
 def test_ninety_seconds_without_the_database_cost_no_request_and_no_usage(site):
-    before, key = site.engines(), site.key("steady")
+    before, key = site.keepers(), site.key("steady")
     with site.load(key) as load:
         site.postgres.stop()
         back = time.monotonic() + 90
@@ -158,7 +185,7 @@ def test_ninety_seconds_without_the_database_cost_no_request_and_no_usage(site):
         site.postgres.start()
         until(lambda: site.gateway.admin.get("/admin/v1/models").is_success)
         load.more(20)
-        assert site.engines() == before
+        assert site.keepers() == before
         site.lose_an_engine()
 
     def counted():
