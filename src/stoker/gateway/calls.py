@@ -32,6 +32,8 @@ class Call:
     stranger: StokerError | None = None
     # Called when the request has to queue.
     on_wait: Callable[[], None] | None = None
+    # For a stream that another process may have to repeat. 0 leaves it to chance.
+    seed: int = 0
     # For a model's own routes.
     method: bytes = b"POST"
     query: bytes = b""

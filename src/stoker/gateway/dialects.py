@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Final
 
+from stoker.gateway.blocks import BlocksReplay
 from stoker.gateway.bodies import encode
 from stoker.gateway.replay import ChoicesReplay, Event, ItemsReplay
 
@@ -90,5 +91,29 @@ class _Items(Dialect):
         return ItemsReplay(sent)
 
 
+class _Blocks(_Items):
+    """Anthropic's messages, whose events are named too."""
+
+    marker = b"content_block_delta\ndata:"
+
+    def error(self, event: Event) -> Any:
+        if event.get("type") == "message_delta" and not event.get("delta", {}).get("stop_reason"):
+            return "The engine aborted the request."
+        return event.get("error")
+
+    def finishes(self, event: Event) -> int:
+        return event.get("type") == "message_stop"
+
+    def is_output(self, event: Event) -> bool:
+        return event.get("type") == "content_block_delta"
+
+    def subject(self, event: Event) -> Event:
+        return event.get("message") or event
+
+    def replay(self, sent: list[Event]) -> Filter:
+        return BlocksReplay(sent)
+
+
+BLOCKS: Final = _Blocks()
 CHOICES: Final = _Choices()
 ITEMS: Final = _Items()

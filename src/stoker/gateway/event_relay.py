@@ -186,7 +186,10 @@ class EventRelay(Relay):
     def _counts(self) -> Counts:
         """For a stream that did not finish, the ids show what the engine has counted."""
         tap = self._tap
-        if (counts := tap.counts()) and (tap.finishes or not self._resumer):
+        counts = tap.counts()
+        if counts and (tap.finishes or (counts.completion and not self._resumer)):
             return counts
         tokens = self._tokens()
-        return tokens.counts(self._request) if tokens.prompt else Counts(0, tap.outputs)
+        if tokens.prompt:
+            return tokens.counts(self._request)
+        return Counts(counts.prompt if counts else 0, tap.outputs)

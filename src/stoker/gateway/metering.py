@@ -37,15 +37,22 @@ class Reported(Struct, gc=False):
     output_tokens: int | None = None
     input_tokens_details: _Details | None = None
     total_tokens: int | None = None
+    # Anthropic leaves these two out of `input_tokens`.
+    cache_read_input_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
 
     def counts(self) -> Counts:
         completion = self.completion_tokens or self.output_tokens or 0
-        prompt = self.prompt_tokens or self.input_tokens
+        prompt = self.prompt_tokens or (
+            (self.input_tokens or 0)
+            + (self.cache_read_input_tokens or 0)
+            + (self.cache_creation_input_tokens or 0)
+        )
         details = self.prompt_tokens_details or self.input_tokens_details
         return Counts(
             prompt or max(0, (self.total_tokens or 0) - completion),
             completion,
-            (details and details.cached_tokens) or 0,
+            (details and details.cached_tokens) or self.cache_read_input_tokens or 0,
         )
 
 

@@ -11,7 +11,7 @@ from stoker.gateway.calls import JSON, Answer
 from stoker.gateway.fleet import Replica
 from stoker.gateway.metering import NOTHING, Counts, Reported
 from stoker.gateway.request import Request
-from stoker.gateway.routes import CHAT
+from stoker.gateway.routes import CHAT, MESSAGES
 from stoker.gateway.upstream import Lost
 from stoker.spec.renames import MESSAGE_FIELDS
 
@@ -52,6 +52,8 @@ def success(request: Request, replica: Replica, body: bytes) -> tuple[bytes, Cou
             body = fallback.mend_reply(request, body)
         if request.route is CHAT:
             body = with_both_names(body)
+        elif request.route is MESSAGES and b'"stop_reason"' not in body:
+            raise Lost("aborted the request")
     return body, summary.usage.counts() if summary.usage else NOTHING
 
 

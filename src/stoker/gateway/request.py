@@ -5,7 +5,7 @@ from typing import Any, Final
 
 import msgspec
 
-from stoker.gateway import bodies
+from stoker.gateway import bodies, forms
 from stoker.gateway.bodies import FALSE, NULL, TRUE, Fields
 from stoker.gateway.calls import Call
 from stoker.gateway.fleet import Fleet, Model, Replica
@@ -32,7 +32,7 @@ class Request:
         self.call = call
         # The replica on which it holds a slot.
         self.replica: Replica | None = None
-        self._seed = 0
+        self._seed = call.seed
         route = ROUTES.get(call.route)
         self.fields = _fields(call, route, max_depth)
         try:
@@ -48,6 +48,8 @@ class Request:
             self.streamed = _boolean(self.fields, "stream")
             self.fields["stream"] = TRUE if self.streamed else FALSE
             self.stream_options = bodies.mapping(self.fields, "stream_options")
+        elif self.streamed and self.route.form:
+            self.streamed = "stream" in self.fields and _boolean(self.fields, "stream")
 
     @property
     def seed(self) -> int:
@@ -98,6 +100,8 @@ def _fields(call: Call, route: Route | None, max_depth: int) -> Fields:
         is_json = b"json" in call.content_type.lower()
         if not is_json or call.body.lstrip()[:1] in (b"", b"[", b'"'):
             return {}
+    elif route.form:
+        return forms.fields_of(call)
     return bodies.parse(call.body, max_depth)
 
 

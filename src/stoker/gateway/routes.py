@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Final
 from urllib.parse import quote
 
-from stoker.gateway.dialects import CHOICES, ITEMS, Dialect
+from stoker.gateway.dialects import BLOCKS, CHOICES, ITEMS, Dialect
 
 
 @dataclass(slots=True, eq=False)
@@ -22,6 +22,8 @@ class Route:
     synonyms: dict[str, str] = field(default_factory=dict)
     # A model's own route: neither its requests nor its replies have a known shape.
     opaque: bool = False
+    # Its requests are multipart forms. Its streams are passed on unread, so it is opaque too.
+    form: bool = False
     target: bytes = field(init=False)
 
     def __post_init__(self) -> None:
@@ -44,6 +46,8 @@ RESPONSES: Final = Route(
     probe={"input": "Hi", "max_output_tokens": 16, "store": False},
     synonyms={"max_tokens": "max_output_tokens"},
 )
+MESSAGES: Final = Route("/v1/messages", "messages", BLOCKS, probe=CHAT.probe)
+COUNT_TOKENS: Final = Route("/v1/messages/count_tokens", works=False)
 DETOKENIZE: Final = Route("/detokenize", works=False)
 
 _RERANK: Final = {"query": "Hi", "documents": ["Hi"]}
@@ -54,6 +58,9 @@ ROUTES: Final = {
         CHAT,
         COMPLETIONS,
         RESPONSES,
+        MESSAGES,
+        COUNT_TOKENS,
+        Route("/v1/audio/transcriptions", opaque=True, form=True),
         Route("/v1/embeddings", "input", probe={"input": "Hi"}),
         Route("/rerank", "query", probe=_RERANK),
         Route("/v1/rerank", "query", probe=_RERANK),

@@ -4,11 +4,11 @@ from typing import Any, Final
 
 from msgspec import Raw
 
-from stoker.gateway import fallback
+from stoker.gateway import fallback, forms
 from stoker.gateway.bodies import FALSE, NULL, encode, mapping, value
 from stoker.gateway.fleet import Group
 from stoker.gateway.request import Request
-from stoker.gateway.routes import CHAT, RESPONSES
+from stoker.gateway.routes import CHAT, COMPLETIONS, RESPONSES
 from stoker.policy.affinity import leap
 from stoker.spec.errors import BadInput
 from stoker.spec.renames import MESSAGE_FIELDS, REQUEST_FIELDS, RETIRED_FIELDS
@@ -48,6 +48,8 @@ def fields_for(request: Request, group: Group) -> dict[str, Any]:
 def body_for(request: Request, group: Group) -> bytes:
     if not request.route.opaque:
         return encode(fields_for(request, group))
+    if request.route.form:
+        return forms.naming(request.call, request.adapter or group.served_name)
     if "model" not in request.fields or group.entry.kind == "command":
         return request.call.body
     return encode(request.fields | {"model": request.adapter or group.served_name})
@@ -86,7 +88,7 @@ def _rename(
                 fields[holder] = old | new
             for key in old:
                 del fields[_OLD_NAMES[holder, key]]
-        elif known or (release.kind == "vllm" and request.route is not RESPONSES):
+        elif known or (release.kind == "vllm" and request.route in (CHAT, COMPLETIONS)):
             # Where vLLM would not say what it takes, it gets both names, and knows one of them.
             fields[holder] = old | new or None
             for key, constraint in (old | new).items():

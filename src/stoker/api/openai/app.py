@@ -6,6 +6,7 @@ from typing import Final
 
 from msgspec.json import encode
 
+from stoker.api.anthropic import with_anthropic_errors
 from stoker.api.errors import error_event
 from stoker.api.openai import catalog
 from stoker.api.openai.asgi import (
@@ -20,9 +21,9 @@ from stoker.api.openai.asgi import (
     refuse,
     respond,
 )
-from stoker.gateway import Gateway
+from stoker.gateway import Gateway, forms
 from stoker.gateway.exchange import Exchange
-from stoker.gateway.routes import ROUTES
+from stoker.gateway.routes import COUNT_TOKENS, MESSAGES, ROUTES
 from stoker.spec.errors import NotFound, StokerError, Unavailable
 from stoker.spec.settings import Settings
 
@@ -56,6 +57,7 @@ class OpenAIApp:
         self._watchers = Watchers()
         self._per_model: dict[str, App] = {
             **dict.fromkeys(ROUTES, self.infer),
+            **dict.fromkeys((MESSAGES.path, COUNT_TOKENS.path), with_anthropic_errors(self.infer)),
             _MODELS: self._models,
             **(extra or {}),
         }
@@ -88,6 +90,8 @@ class OpenAIApp:
             if exchange.request.streamed:
                 return await self._stream(exchange, mark, send)
             answer = await exchange.answer()
+            if exchange.request.route.form:
+                answer = forms.as_asked(exchange.request.fields, answer)
             marks = mark, (b"x-stoker-replica", answer.replica.encode())
             await respond(send, answer.status, answer.body, marks, answer.content_type)
         except StokerError as error:

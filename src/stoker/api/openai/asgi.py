@@ -1,7 +1,8 @@
 """The little of HTTP that the inference routes need."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, MutableMapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, MutableMapping
+from contextlib import contextmanager
 from typing import Any, Final
 
 from stoker.api.errors import error_body, error_headers
@@ -75,6 +76,19 @@ class Watchers:
             self._loop = task.get_loop()
             self._loop.call_later(_WATCH_AFTER, self._watch_all)
         return task
+
+    @contextmanager
+    def over(self, receive: Receive) -> Iterator[None]:
+        """Ends its block quietly if the client leaves. The hottest route saves this frame."""
+        task = self.add(receive)
+        try:
+            yield
+        except asyncio.CancelledError:
+            if not self.left(task):
+                raise
+            task.uncancel()
+        finally:
+            self.remove(task)
 
     def watch_now(self, task: asyncio.Task[Any] | None = None) -> None:
         task = task or asyncio.current_task()

@@ -1,0 +1,63 @@
+"""Anthropic's errors. Its requests and replies need no translation, as vLLM speaks them."""
+
+from typing import Any, Final
+
+from msgspec.json import decode, encode
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from stoker.gateway.replies import message_of
+
+_TYPES: Final = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+_ERROR_EVENT: Final = b"event: error\ndata: "
+
+
+def with_anthropic_errors(app: ASGIApp) -> ASGIApp:
+    """`app` sends a refusal's body, or a stream's error, in one message and in OpenAI's shape."""
+
+    async def reshaped(scope: Scope, receive: Receive, send: Send) -> None:
+        await app(scope, receive, _Reshaping(send))
+
+    return reshaped
+
+
+class _Reshaping:
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._status = 200
+        self._headers: dict[bytes, bytes] = {}
+
+    async def __call__(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self._status, self._headers = message["status"], dict(message["headers"])
+            self._headers[b"request-id"] = self._headers[b"x-request-id"]
+            if self._status < 400:
+                await self._start()
+            return
+        body = message["body"]
+        if body and self._status >= 400:
+            request_id = self._headers[b"request-id"].decode()
+            message["body"] = encode(_error(self._status, body) | {"request_id": request_id})
+            self._headers[b"content-length"] = b"%d" % len(message["body"])
+            await self._start()
+        elif body.startswith(_ERROR_EVENT):
+            error = _error(500, body.removeprefix(_ERROR_EVENT))
+            message["body"] = b"%s%s\n\n" % (_ERROR_EVENT, encode(error))
+        await self._send(message)
+
+    async def _start(self) -> None:
+        headers = list(self._headers.items())
+        await self._send(
+            {"type": "http.response.start", "status": self._status, "headers": headers}
+        )
+
+
+def _error(status: int, body: bytes) -> dict[str, Any]:
+    kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
+    return {"type": "error", "error": {"type": kind, "message": message_of(decode(body))}}

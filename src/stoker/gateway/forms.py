@@ -1,0 +1,105 @@
+"""Multipart requests, which transcription takes in place of JSON.
+
+Parts are found with `bytes.find`. A parser in Python would hold up every stream over a large file.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Final, NamedTuple
+
+import msgspec
+from msgspec import Raw
+
+from stoker.gateway.bodies import TRUE, Fields, decode, encode, value
+from stoker.gateway.calls import JSON, Answer, Call
+from stoker.spec.errors import BadInput
+
+_MOST_PARTS: Final = 256
+_LONGEST_HEAD: Final = 8192
+_NAME: Final = re.compile(rb"[\w.\[\]-]{1,100}")
+_HEADER: Final = re.compile(rb"\r\n([\w-]+):[ \t]*([^\r\n]*)")
+_UNQUOTABLE: Final = b'"\\\r\n'
+
+
+class _Part(NamedTuple):
+    name: bytes
+    filename: bytes | None
+    kind: bytes | None
+    contents: memoryview
+
+
+def fields_of(call: Call) -> Fields:
+    """The form's values as JSON strings. A file is `true`."""
+    return {
+        part.name.decode(): TRUE
+        if part.filename is not None
+        else Raw(encode(str(part.contents, errors="replace")))
+        for part in _parts(call)
+    }
+
+
+def naming(call: Call, model: str) -> bytes:
+    """The form with another `model`. Each head is written anew, so an engine reads it as we did."""
+    mark = b"--" + _boundary(call)
+    parts = [part for part in _parts(call) if part.name != b"model"]
+    pieces: list[bytes | memoryview] = []
+    for part in (_Part(b"model", None, None, memoryview(model.encode())), *parts):
+        head = b'%s\r\nContent-Disposition: form-data; name="%s"' % (mark, part.name)
+        if part.filename is not None:
+            head += b'; filename="%s"' % part.filename.translate(None, _UNQUOTABLE)
+        if part.kind:
+            head += b"\r\nContent-Type: " + part.kind
+        pieces += head, b"\r\n\r\n", part.contents, b"\r\n"
+    return b"".join([*pieces, mark, b"--\r\n"])
+
+
+def as_asked(fields: Fields, answer: Answer) -> Answer:
+    """vLLM answers in JSON also when the `response_format` is `text`."""
+    if value(fields, "response_format") != "text" or not answer.content_type.startswith(JSON):
+        return answer
+    try:
+        text = decode(answer.body)["text"]
+    except (msgspec.DecodeError, UnicodeError, KeyError, TypeError):
+        return answer
+    return replace(answer, body=f"{text}\n".encode(), content_type=b"text/plain; charset=utf-8")
+
+
+def _parts(call: Call) -> Iterator[_Part]:
+    body, mark = call.body, b"\r\n--" + _boundary(call)
+    start = len(mark) - 2 if body.startswith(mark[2:]) else _find(body, mark, 0) + len(mark)
+    for _ in range(_MOST_PARTS + 1):
+        if body.startswith(b"--", start):
+            return
+        end = _find(body, mark, start)
+        gap = body.find(b"\r\n\r\n", start, min(end, start + _LONGEST_HEAD))
+        headers = {name.lower(): text for name, text in _HEADER.findall(body, start, max(gap, 0))}
+        options = _options(headers.get(b"content-disposition"))[1]
+        if not _NAME.fullmatch(name := options.get(b"name", b"")):
+            raise BadInput("The form has a part whose Content-Disposition gives no plain `name`.")
+        contents = memoryview(body)[gap + 4 : end]
+        yield _Part(name, options.get(b"filename"), headers.get(b"content-type"), contents)
+        start = end + len(mark)
+    raise BadInput(f"The form has more than {_MOST_PARTS} parts.")
+
+
+def _find(body: bytes, mark: bytes, start: int) -> int:
+    if (found := body.find(mark, start)) < 0:
+        raise BadInput("The form ends before its closing boundary.")
+    return found
+
+
+def _boundary(call: Call) -> bytes:
+    kind, options = _options(call.content_type)
+    if kind.lower() != b"multipart/form-data" or not options.get(b"boundary"):
+        raise BadInput(f"{call.route} takes multipart/form-data, with the audio in `file`.")
+    return options[b"boundary"]
+
+
+def _options(header: bytes | None) -> tuple[bytes, dict[bytes, bytes]]:
+    from python_multipart.multipart import parse_options_header
+
+    try:
+        return parse_options_header(header)
+    except (ValueError, TypeError):
+        raise BadInput("The form has a header that cannot be read.") from None
