@@ -126,6 +126,16 @@ def test_the_next_server_adopts_the_same_engine(local):
     second.reaches(wanted.replica, "exited")
 
 
+def test_a_newer_server_speaks_to_an_old_keeper_in_its_own_version(local, monkeypatch):
+    old, wanted = local(), order()
+    old.run(wanted)
+    old.close()
+    monkeypatch.setattr(protocol, "VERSION", protocol.VERSION + 1)
+    new = local(epoch=2)
+    new.stop(wanted.replica)
+    assert new.reaches(wanted.replica, "exited").detail == "The engine was stopped"
+
+
 def test_a_recycled_pid_is_neither_adopted_nor_killed(local, tmp_path):
     first, wanted = local(), order()
     keeper, tree = first.run(wanted)

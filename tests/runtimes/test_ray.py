@@ -166,9 +166,9 @@ def test_a_lost_node_costs_no_request_and_leaves_no_orphan(server, cluster, node
             lambda: {r["node"] for r in server.model("chat")["replicas"]} == set(nodes), 180
         )
         ready(server, "chat", 2)
+        until(lambda: not alive(engines))
         if fault == "cut":
             lost.heal()
-        until(lambda: not alive(engines), 180)
         load.more()
     assert [len(node.keepers()) for node in nodes.values()] == [1, 1]
     lost.kill()

@@ -4,6 +4,7 @@ import asyncio
 import os
 import shutil
 from functools import partial
+from urllib.parse import urlsplit
 
 import msgspec
 import psutil
@@ -20,13 +21,16 @@ from stoker.runtimes.replica import Node, Replica
 from stoker.runtimes.threads import lengthy
 from stoker.spec.errors import Conflict, StokerError, Unavailable
 from stoker.spec.hardware import Slot
-from stoker.spec.model import Recipe
+from stoker.spec.model import ModelSpec
 from stoker.spec.progress import Progress, Step
 from stoker.spec.release import Needs, Release
 
 # How long `watch` waits for news, and how often it looks.
 _QUIET = 20.0
 _LOOK_EVERY = 0.5
+_CALL_HEAD_EVERY = 5.0
+# Seconds that Ray waits for a head that it knows to be away.
+_RAYS_PATIENCE = "RAY_gcs_rpc_server_reconnect_timeout_s"
 
 
 class Rank:
@@ -39,7 +43,7 @@ class Rank:
         self._host: str = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         self._epoch = 0
         self._replica: Replica | None = None
-        self._claiming: asyncio.Task[None] | None = None
+        self._chores: list[asyncio.Task[None]] = []
         self._meeting: tuple[Locks, int] | None = None
         self._delivered = 0
         self._news = asyncio.Event()
@@ -73,7 +77,8 @@ class Rank:
         self._replica = Replica(self._name, node, lambda _: self._news.set())
         self._replica.follow(Order(task.replica, task.model, release, task.token))
         slot = Slot(gpus=gpus, gpu_share=min(1.0, release.needs.gpus) if gpus else 1.0)
-        self._claiming = asyncio.create_task(_launch(self._replica, node, slot, task))
+        chores = _launch(self._replica, node, slot, task), _stop_when_cut_off(self._replica)
+        self._chores = [asyncio.create_task(chore) for chore in chores]
 
     async def watch(self, epoch: int, known: bytes | None, offset: int | None) -> bytes:
         """The status, once it differs from `known` or the log has grown past `offset`.
@@ -150,6 +155,25 @@ async def _launch(replica: Replica, node: Node, slot: Slot, task: Assignment) ->
             return
 
 
+async def _stop_when_cut_off(replica: Replica) -> None:
+    """The cluster replaces a silent node's replicas two minutes before Ray there notices."""
+    limit = float(os.environ.get(_RAYS_PATIENCE, 60))
+    head = urlsplit(f"//{ray.get_runtime_context().gcs_address}")
+    # Counted in rounds, so that a node that was only paused does not give up as it wakes.
+    silent = 0.0
+    while silent < limit:
+        pause = asyncio.create_task(asyncio.sleep(_CALL_HEAD_EVERY))
+        try:
+            async with asyncio.timeout(_CALL_HEAD_EVERY):
+                _, connection = await asyncio.open_connection(head.hostname, head.port)
+            connection.close()
+            silent = 0
+        except OSError:
+            silent += _CALL_HEAD_EVERY
+        await pause
+    replica.stop()
+
+
 def _interface(address: str) -> str | None:
     held = psutil.net_if_addrs().items()
     return next((name for name, each in held if address in (one.address for one in each)), None)
@@ -171,13 +195,12 @@ class Preparer:
         self._step: Step | None = None
         self._progress = Progress(partial(setattr, self, "_step"))
 
-    async def prepare(
-        self, context: bytes, model: str, recipe: Recipe, previous: str | None
-    ) -> str:
+    async def prepare(self, context: bytes, model: str, spec: str, previous: str | None) -> str:
         settings = msgspec.json.decode(context, type=Context).enter()
         # Some versions of Ray hide the GPUs from an actor that reserves none.
         if os.environ.get("CUDA_VISIBLE_DEVICES") == "":
             del os.environ["CUDA_VISIBLE_DEVICES"]
+        recipe = ModelSpec.model_validate_json(spec)
         before = Release.model_validate_json(previous) if previous else None
         machine = hardware.detect()
         work = partial(resolve, recipe, machine, settings, self._progress, before, name=model)

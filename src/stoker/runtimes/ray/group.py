@@ -174,7 +174,7 @@ class Group:
 
     async def _assign(self, order: Order) -> None:
         context = Context.of(self._deployment.settings, order.release.recipe)
-        release = order.release.model_dump_json()
+        release = order.release.model_dump_json(exclude_defaults=True)
         task = Assignment(order.replica, order.model, release, order.token, context)
         tasks = [task]
         if (nodes := len(self._actors)) > 1:

@@ -1,7 +1,8 @@
 """What a controller and its actors send each other.
 
 Actors outlive an upgrade of Stoker, so these travel as JSON and not as pickles, and fields are only
-ever added, each with a default.
+ever added, each with a default. Specs and releases leave their defaults out, so that a node that
+has not been upgraded yet meets no field that it does not know.
 """
 
 import os

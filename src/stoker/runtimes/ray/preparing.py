@@ -47,8 +47,9 @@ async def prepare(
 ) -> Release:
     actor = await asyncio.to_thread(_create, recipe.resources, progress)
     context = msgspec.json.encode(Context.of(settings, recipe))
-    before = previous.model_dump_json() if previous else None
-    result = asyncio.ensure_future(answer(actor.prepare.remote(context, model, recipe, before)))
+    spec = recipe.model_dump_json(exclude_defaults=True)
+    before = previous.model_dump_json(exclude_defaults=True) if previous else None
+    result = asyncio.ensure_future(answer(actor.prepare.remote(context, model, spec, before)))
     asking, began = asyncio.ensure_future(actor.step.remote()), False
     try:
         while not (await asyncio.wait([result], timeout=_ASK_EVERY))[0]:
