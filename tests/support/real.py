@@ -1,5 +1,7 @@
 """One server on real vLLM, shared by every test that only sends it requests."""
 
+import json
+
 import pytest
 
 from tests.support.server import Stoker
@@ -37,5 +39,6 @@ def real(tmp_path_factory):
     """
     tools = {"enable-auto-tool-choice": True, "tool-call-parser": "hermes"}
     models = {"chat": quick(args=tools, aliases=["gpt-4o-mini"])}
-    with Stoker(tmp_path_factory.mktemp("real") / "home") as server:
+    folder = tmp_path_factory.mktemp("real")
+    with Stoker(folder / "home", {"STOKER_BATCH_ROOTS": json.dumps([str(folder)])}) as server:
         yield server.start("--grpc-port", 0, models=models, timeout=800)

@@ -71,7 +71,9 @@ class Leading:
         async def serve_until_dismissed() -> None:
             await first_of(controller.started.wait(), self._stop.asked.wait())
             self.settled.set()
-            await first_of(self._run_batches(epoch), self._stop.asked.wait())
+            await first_of(
+                self._run_batches(epoch), self._run_llm_engine(epoch), self._stop.asked.wait()
+            )
             await self.dismissed.wait()
 
         try:
@@ -84,6 +86,11 @@ class Leading:
         from stoker.batch.runner import Runner
 
         await Runner(self._settings, self._database, self._gateway, epoch).run()
+
+    async def _run_llm_engine(self, epoch: int) -> None:
+        from stoker.compat.llm_engine.worker import Worker
+
+        await Worker(self._settings, self._database, self._gateway, epoch).run()
 
     def _runtime(self) -> Runtime:
         if self._settings.ray:

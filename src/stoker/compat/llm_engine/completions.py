@@ -104,13 +104,14 @@ async def _data(ask: Ask, reply: Stream) -> AsyncIterator[bytes]:
 
 async def _outputs(events: AsyncIterator[bytes]) -> AsyncIterator[dict[str, Any]]:
     """One output for each token that has a log-probability. The last waits for the counts."""
-    last, counts = _BLANK, {}
+    last, counts = _BLANK, dict[str, int]()
     async for data in events:
         event = completion(data)
         counts = event.counts or counts
         for choice in event.choices:
-            *earlier, token = choice.tokens or [None]
-            for other in earlier:
+            tokens = choice.tokens or []
+            token = tokens.pop() if tokens else None
+            for other in tokens:
                 yield _BLANK | {"token": other}
             output = _BLANK | {"text": choice.text, "token": token}
             if choice.finish_reason:

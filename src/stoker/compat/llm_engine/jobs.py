@@ -165,7 +165,8 @@ def _upload(ask: Ask, content: job_data.Input, seed: int | None) -> str:
 
 
 def _shown(conn: Connection, job: Job) -> dict[str, Any]:
-    status, metadata = job.ending or "queued", dict(job.metadata)
+    status: str = job.ending or "queued"
+    metadata = dict(job.metadata)
     if job.batch and not job.ending:
         batch = batches.load(conn, job.batch)
         status = "queued" if batch.state is BatchState.VALIDATING else "running"
