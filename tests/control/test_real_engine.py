@@ -83,7 +83,8 @@ def an_adapter_changes_the_answer(model, plain, folder):
 def a_killed_server_adopts_it(model, spec):
     engine = engine_of(model)
     model.server.stop(signal.SIGKILL)
-    model.server.start(models={"chat": spec}, env={"STOKER_STUCK_TIMEOUT": "12"})
+    impatient = {"STOKER_STUCK_TIMEOUT": "12", "STOKER_PROBE_INTERVAL": "2"}
+    model.server.start(models={"chat": spec}, env=impatient)
     model.server.admin.timeout = START
     assert model.ask("secret", content=PROMPT) == LEARNED
     assert engine_of(model) == engine

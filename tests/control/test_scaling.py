@@ -89,6 +89,12 @@ def test_two_busy_models_that_do_not_fit_together_take_turns(named):
         assert b.ask()
         load.more()
     assert (a.starts, b.starts) == (2, 1)
+    # Its wait for room, the other's whole turn, is no part of how long it takes to start.
+    events = b.server.admin.get("/admin/v1/events?model=two").json()["events"]
+    ordered, ready = (
+        e for e in events if e["message"].startswith("Starting") or "became" in e["message"]
+    )
+    assert float(ready["message"].split()[-2]) < ready["time"] - ordered["time"] - 1
 
 
 def test_a_model_that_other_minimums_leave_no_room_for_says_so_until_they_do(named):

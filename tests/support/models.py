@@ -56,7 +56,10 @@ class Model:
     @property
     def events(self):
         reply = self.server.admin.get("/admin/v1/events", params={"model": self.name})
-        return [event["message"] for event in reply.raise_for_status().json()["events"]]
+        messages = [event["message"] for event in reply.raise_for_status().json()["events"]]
+        # Events outlive a deleted model, and its name may have been used before.
+        created = [at for at, message in enumerate(messages) if message == "Created"]
+        return messages[max(created, default=0) :]
 
     @property
     def starts(self):

@@ -90,7 +90,8 @@ def _record(fleet: Fleet, replica: ReplicaRow, seen: Seen) -> None:
     if known and (endpoint is None or (endpoint.address == known.address and not endpoint.token)):
         endpoint = known
     if replica.endpoint is None and replica.state is ReplicaState.STARTING:
-        fleet.edit(replica, detail="")
+        # A start is timed from the launch. With the wait for room, each turn would be longer.
+        fleet.edit(replica, detail="", since=fleet.now)
     fleet.edit(replica, endpoint=endpoint, node=seen.node, pid=seen.pid)
 
 
