@@ -72,7 +72,10 @@ class Leading:
             await first_of(controller.started.wait(), self._stop.asked.wait())
             self.settled.set()
             await first_of(
-                self._run_batches(epoch), self._run_llm_engine(epoch), self._stop.asked.wait()
+                self._run_batches(epoch),
+                self._sweep_responses(epoch),
+                self._run_llm_engine(epoch),
+                self._stop.asked.wait(),
             )
             await self.dismissed.wait()
 
@@ -91,6 +94,11 @@ class Leading:
         from stoker.compat.llm_engine.worker import Worker
 
         await Worker(self._settings, self._database, self._gateway, epoch).run()
+
+    async def _sweep_responses(self, epoch: int) -> None:
+        from stoker.responses.archive import sweep
+
+        await sweep(self._database, epoch, self._settings.keep_responses)
 
     def _runtime(self) -> Runtime:
         if self._settings.ray:

@@ -41,11 +41,16 @@ async def run(
             await first_of(leading.settled.wait(), stop.asked.wait())
         # FastAPI is slow to import, so engines are launched first and the loop goes on meanwhile.
         await asyncio.to_thread(importlib.import_module, "stoker.server.web")
+        from stoker.responses.creating import Responses
         from stoker.server import web
 
         if not stop.asked.is_set():
-            app = web.build(settings, database, gateway, logs)
-            async with rpc.serving(settings, gateway, grpc_port, stop):
+            responses = Responses(settings, database, gateway)
+            app = web.build(settings, database, gateway, logs, responses)
+            async with (
+                responses.background.running(),
+                rpc.serving(settings, gateway, grpc_port, stop),
+            ):
                 # What start-up made lives on, and full collections need not walk it between tokens.
                 gc.freeze()
                 gc.set_threshold(20_000, 20, 20)

@@ -10,12 +10,14 @@ from fastapi import FastAPI
 from starlette.types import ASGIApp
 
 from stoker.api import admin, batches
+from stoker.api import responses as responses_api
 from stoker.api.openai import OpenAIApp
 from stoker.compat.llm_engine import routes as llm_engine
 from stoker.compat.llm_on_ray.simple import SimpleApp
 from stoker.control.logs import Logs
 from stoker.control.operations import Operations
 from stoker.gateway import Gateway
+from stoker.responses.creating import Responses
 from stoker.server.premises import BACKLOG
 from stoker.server.stopping import Stop
 from stoker.spec.settings import Settings
@@ -26,14 +28,18 @@ from stoker.store.database import Database
 _KEEP_ALIVE = 75
 
 
-def build(settings: Settings, database: Database, gateway: Gateway, logs: Logs) -> ASGIApp:
+def build(
+    settings: Settings, database: Database, gateway: Gateway, logs: Logs, responses: Responses
+) -> ASGIApp:
     rest = FastAPI(openapi_url=None)
     operations = Operations(settings, database)
     services = admin.Services(settings, database, operations, logs, gateway)
     admin.install(rest, services)
     llm_engine.install(rest, services)
     batches.install(rest)
-    return OpenAIApp(gateway, settings, SimpleApp(gateway, settings, rest))
+    responses_api.install(rest)
+    create = responses_api.Create(responses, gateway, settings)
+    return OpenAIApp(gateway, settings, SimpleApp(gateway, settings, rest), {create.path: create})
 
 
 class _Uvicorn(uvicorn.Server):

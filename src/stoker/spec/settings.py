@@ -72,6 +72,9 @@ class Settings(BaseSettings):
     max_batch_rows: int = Field(5_000_000, gt=0, description="Rows in a batch")
     keep_files: Duration = Field(30 * 86400, gt=0, description="Seconds a file or batch is kept")
 
+    # Responses
+    keep_responses: Duration = Field(30 * 86400, gt=0, description="Seconds a response is kept")
+
     # Compatibility
     batch_roots: tuple[Path, ...] = Field((), description="Folders that llm-engine jobs may use")
 

@@ -29,7 +29,7 @@ from stoker.spec.settings import Settings
 
 _MODELS: Final = "/v1/models"
 # Proxies in front of Stoker would otherwise hold events back.
-_UNBUFFERED: Final = ((b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no"))
+UNBUFFERED: Final = ((b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no"))
 
 
 class WrongMethod(StokerError):
@@ -113,7 +113,7 @@ class OpenAIApp:
                 (b"content-type", stream.content_type),
                 mark,
                 (b"x-stoker-replica", stream.replica.encode()),
-                *_UNBUFFERED,
+                *UNBUFFERED,
             ]
             await send({"type": "http.response.start", "status": stream.status, "headers": head})
             last = b""

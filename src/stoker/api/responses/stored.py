@@ -1,0 +1,84 @@
+"""/v1/responses/ID"""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Depends, FastAPI, Query, Response
+from fastapi.responses import StreamingResponse
+from msgspec.json import encode
+
+from stoker.api.admin.services import LARGEST_ID, Using
+from stoker.api.batches.common import Caller, listing
+from stoker.api.openai.app import UNBUFFERED
+from stoker.api.responses.create import ending_well
+from stoker.responses import items
+from stoker.responses.archive import Archive
+from stoker.responses.creating import EVENTS
+
+router = APIRouter()
+
+
+def install(app: FastAPI) -> None:
+    """A client whose base URL is one model's finds these routes there too."""
+    for prefix in ("/v1/responses", "/{model:path}/v1/responses"):
+        app.include_router(router, prefix=prefix, include_in_schema=False)
+
+
+async def _archive(services: Using) -> Archive:
+    return Archive(services.database)
+
+
+Stored = Annotated[Archive, Depends(_archive)]
+
+
+@router.get("/{id}")
+async def get(
+    id: str,
+    key: Caller,
+    archive: Stored,
+    stream: bool = False,
+    starting_after: Annotated[int, Query(ge=-1, le=LARGEST_ID)] = -1,
+) -> Response:
+    if not stream:
+        return _json(await asyncio.to_thread(archive.get, id, key))
+    chunks = archive.follow(id, key, starting_after)
+    # Read before the status is sent, since this is where it may be refused.
+    first = await anext(chunks)
+
+    async def events() -> AsyncIterator[bytes]:
+        yield first
+        async for chunk in ending_well(chunks):
+            yield chunk
+
+    headers = {name.decode(): text.decode() for name, text in UNBUFFERED}
+    return StreamingResponse(events(), headers=headers, media_type=EVENTS.decode())
+
+
+@router.delete("/{id}")
+def delete(id: str, key: Caller, archive: Stored) -> Response:
+    archive.delete(id, key)
+    return _json({"id": id, "object": "response", "deleted": True})
+
+
+@router.post("/{id}/cancel")
+def cancel(id: str, key: Caller, archive: Stored) -> Response:
+    return _json(archive.cancel(id, key))
+
+
+@router.get("/{id}/input_items")
+def input_items(
+    id: str,
+    key: Caller,
+    archive: Stored,
+    after: str | None = None,
+    limit: Annotated[int, Query(ge=1, le=100)] = 20,
+    order: Literal["asc", "desc"] = "desc",
+) -> Response:
+    found = archive.input_items(id, key)
+    return _json(listing(*items.page(found if order == "asc" else found[::-1], after, limit)))
+
+
+def _json(document: object) -> Response:
+    """FastAPI's encoder would walk every value of a long response in Python."""
+    return Response(encode(document), media_type="application/json")

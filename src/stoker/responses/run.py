@@ -1,0 +1,93 @@
+"""One background response on its way through the gateway. It knows nothing of the store."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from stoker.gateway import Gateway
+from stoker.gateway.bodies import decode
+from stoker.gateway.calls import Stream
+from stoker.gateway.dialects import ITEMS
+from stoker.gateway.exchange import Exchange
+from stoker.gateway.journal import events_in
+from stoker.gateway.replay import Diverged
+from stoker.gateway.replies import message_of
+from stoker.responses.turn import finished, marks_of
+from stoker.spec.errors import EngineError, StokerError
+from stoker.store.responses import Document
+
+log = logging.getLogger(__name__)
+
+
+class Run:
+    def __init__(
+        self,
+        gateway: Gateway,
+        exchange: Exchange,
+        queued: Document,
+        sent: list[Document],
+        ended: Callable[[], None],
+    ) -> None:
+        """`sent` are the stream's events that are stored, and that a client may have read."""
+        self._gateway = gateway
+        self._exchange = exchange
+        self._queued = queued
+        self._marks = marks_of(queued)
+        self._sent = sent
+        # What the store does not have yet.
+        self.events: list[Document] = []
+        self.outcome: Document | None = None
+        self.task = asyncio.create_task(self._run(ended))
+        # A task that is cancelled before its first step would leave its key's limit taken.
+        self.task.add_done_callback(lambda _: exchange.close(None))
+
+    @property
+    def begun(self) -> bool:
+        return self._exchange.request.replica is not None
+
+    async def _run(self, ended: Callable[[], None]) -> None:
+        try:
+            async with self._gateway.relay(self._exchange) as stream:
+                outcome = await self._read(stream)
+        except StokerError as error:
+            outcome = failed(self._queued, error)
+        except Exception:
+            log.exception("The response %s met a fault.", self._queued["id"])
+            fault = StokerError("Stoker has a fault. The server's log has the traceback.")
+            outcome = failed(self._queued, fault)
+        self.outcome = outcome
+        ended()
+
+    async def _read(self, stream: Stream) -> Document:
+        if stream.content_type.startswith(b"text/event-stream"):
+            return await self._read_events(stream)
+        body = b"".join([chunk async for chunk in stream.chunks])
+        if stream.status >= 300:
+            code = "invalid_request" if stream.status < 500 else None
+            raise EngineError(message_of(decode(body)), code=code)
+        return finished(body, self._marks)
+
+    async def _read_events(self, stream: Stream) -> Document:
+        """Also a first run is a replay, of the one event with which Stoker opened the stream."""
+        replay, number, last = ITEMS.replay(self._sent), len(self._sent), {}
+        try:
+            async for chunk in stream.chunks:
+                for event in (new for old in events_in(chunk) for new in replay(old) if new):
+                    if ITEMS.finishes(event):
+                        last = event.get("response", {})
+                        continue
+                    if "response" in event:
+                        event["response"] |= self._marks
+                    self.events.append(event | {"sequence_number": number})
+                    number += 1
+        except Diverged:
+            raise EngineError(
+                "The process that ran this stream ended, and another run gave a different answer.",
+                code="stream_cut",
+            ) from None
+        return finished(last, self._marks)
+
+
+def failed(queued: Document, error: StokerError) -> Document:
+    message = error.message.encode(errors="replace").decode()
+    return queued | {"status": "failed", "error": {"code": error.code, "message": message}}
