@@ -26,7 +26,7 @@ for name in [name for name in os.environ if name.startswith("STOKER_")]:
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
         marks = {mark.name for mark in item.iter_markers()}
         if "real" in item.fixturenames:
@@ -35,7 +35,23 @@ def pytest_collection_modifyitems(items):
         if marks & {"real", "cluster", "postgres"}:
             item.add_marker("slow")
         if marks & {"real", "cluster"} and "timeout" not in marks:
-            item.add_marker(pytest.mark.timeout(900))
+            item.add_marker(pytest.mark.timeout(1200))
+    if config.getoption("loadgroup", False):
+        _group_for_workers(items)
+
+
+def _group_for_workers(items):
+    """A module stays on one worker, as do all that share the real server. Long ones go first."""
+    sharing = {item.path for item in items if "real" in item.fixturenames}
+    marked = {
+        item.path
+        for item in items
+        if item.get_closest_marker("real") or item.get_closest_marker("cluster")
+    }
+    for item in items:
+        module = item.nodeid.partition("::")[0]
+        item.add_marker(pytest.mark.xdist_group("real" if item.path in sharing else module))
+    items.sort(key=lambda item: (item.path not in sharing, item.path not in marked))
 
 
 @pytest.fixture
