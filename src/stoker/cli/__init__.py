@@ -4,6 +4,7 @@ Command modules import anything slow inside their functions, because every start
 `--help` included, imports all of them.
 """
 
+import gc
 import os
 import re
 import sys
@@ -12,6 +13,8 @@ INTERRUPTED = 130
 
 
 def main() -> None:
+    # At Python's default, collections take a tenth of start-up and a twentieth of each request.
+    gc.set_threshold(20_000, 20, 20)
     try:
         _run()
     except KeyboardInterrupt:

@@ -27,6 +27,8 @@ class Leading:
         self._leadership = Leadership(database, settings.lease)
         # Set once the published table holds every stored model, or is another leader's to publish.
         self.settled = asyncio.Event()
+        # Set once this process answers requests. What can wait, waits for that.
+        self.serving = asyncio.Event()
         # Set once this process has no more requests of its own to serve.
         self.dismissed = asyncio.Event()
 
@@ -71,12 +73,7 @@ class Leading:
         async def serve_until_dismissed() -> None:
             await first_of(controller.started.wait(), self._stop.asked.wait())
             self.settled.set()
-            await first_of(
-                self._run_batches(epoch),
-                self._sweep_responses(epoch),
-                self._run_llm_engine(epoch),
-                self._stop.asked.wait(),
-            )
+            await first_of(self._duties(epoch), self._stop.asked.wait())
             await self.dismissed.wait()
 
         try:
@@ -85,20 +82,11 @@ class Leading:
         finally:
             await controller.shutdown(stop_engines)
 
-    async def _run_batches(self, epoch: int) -> None:
-        from stoker.batch.runner import Runner
+    async def _duties(self, epoch: int) -> None:
+        await self.serving.wait()
+        from stoker.server import duties
 
-        await Runner(self._settings, self._database, self._gateway, epoch).run()
-
-    async def _run_llm_engine(self, epoch: int) -> None:
-        from stoker.compat.llm_engine.worker import Worker
-
-        await Worker(self._settings, self._database, self._gateway, epoch).run()
-
-    async def _sweep_responses(self, epoch: int) -> None:
-        from stoker.responses.archive import sweep
-
-        await sweep(self._database, epoch, self._settings.keep_responses)
+        await duties.run(self._settings, self._database, self._gateway, epoch)
 
     def _runtime(self) -> Runtime:
         if self._settings.ray:

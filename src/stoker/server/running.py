@@ -53,7 +53,7 @@ async def run(
             ):
                 # What start-up made lives on, and full collections need not walk it between tokens.
                 gc.freeze()
-                gc.set_threshold(20_000, 20, 20)
+                leading.serving.set()
                 await web.serve(app, settings, listener, stop, started)
     finally:
         stop.asked.set()

@@ -1,0 +1,18 @@
+"""What the leader does besides running replicas."""
+
+from stoker.batch.runner import Runner
+from stoker.compat.llm_engine.worker import Worker
+from stoker.gateway import Gateway
+from stoker.responses.archive import sweep
+from stoker.server.tasks import first_of
+from stoker.spec.settings import Settings
+from stoker.store.database import Database
+
+
+async def run(settings: Settings, database: Database, gateway: Gateway, epoch: int) -> None:
+    """Until cancelled. Raises Deposed when another controller has taken over."""
+    await first_of(
+        Runner(settings, database, gateway, epoch).run(),
+        Worker(settings, database, gateway, epoch).run(),
+        sweep(database, epoch, settings.keep_responses),
+    )
