@@ -6,6 +6,7 @@ with the fake engine, which always takes the same time.
 """
 
 import argparse
+import compileall
 import signal
 import socket
 import statistics
@@ -152,6 +153,8 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--quick", action="store_true", help="only the fake engine")
     options = parser.parse_args()
+    # pip does this when it installs, but not for a checkout under PYTHONDONTWRITEBYTECODE.
+    compileall.compile_dir(Path(__file__).parents[1] / "src", quiet=1)
     results = {"help s": help_seconds()}
     targets = [report.target("seconds for `stoker --help`", results["help s"], at_most=0.3)]
     with tempfile.TemporaryDirectory() as name:
