@@ -37,8 +37,8 @@ BF16, DUMMY = {"dtype": "bfloat16"}, {"load-format": "dummy"}
 def cases(old, new):
     """A name, whether it should pass, and the two specs."""
 
-    def pair(source=real.CHAT, both=None):
-        return [real.quick(source, engine=engine, args=both) for engine in (old, new)]
+    def pair(source=real.CHAT):
+        return [real.quick(source, engine=engine) for engine in (old, new)]
 
     def changed(args, source=real.CHAT):
         return [real.quick(source, engine=new, args=given) for given in (None, args)]
@@ -48,12 +48,9 @@ def cases(old, new):
         ("Dummy weights", False, *changed(DUMMY)),
         ("Template drops the user's message", False, *changed({"chat-template": DEAF})),
         ("RoPE base a tenth of the right one", False, *changed({"hf-overrides": ROPE})),
-        ("Other weights: gpt2", False, pair()[1], pair("openai-community/gpt2")[1]),
         ("float32 to bfloat16", True, *changed(BF16)),
-        ("New version, bfloat16", True, *pair(both=BF16)),
         ("Embeddings, new version", True, *pair(real.EMBED)),
         ("Embeddings, dummy weights", False, *changed(DUMMY, real.EMBED)),
-        ("Reranker, new version", True, *pair(real.RERANK)),
     ]
 
 

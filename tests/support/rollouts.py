@@ -1,5 +1,7 @@
 """A model on a made-up vLLM, with another version to upgrade to."""
 
+import itertools
+
 from stoker.client import Client
 from stoker.store import features
 from stoker.store.database import Database
@@ -65,7 +67,7 @@ class Subject(Model):
             return client.history(self.name)
 
     def load(self, **options):
-        return Load(self.server.url, self.name, **options)
+        return spread_load(self.server, self.name, **options)
 
     def use(self, route="/v1/chat/completions", **fields):
         """Send a client's request, and wait until its features are on record."""
@@ -87,6 +89,17 @@ class Subject(Model):
             assert reply.status_code == 200, reply.text
             replicas.append(reply.headers["x-stoker-replica"])
         return replicas
+
+
+def spread_load(server, name, **options):
+    """Steady load in which each request is a conversation of its own, so both releases get some."""
+    load, numbers = Load(server.url, name, **options), itertools.count()
+
+    def name_session(request):
+        request.headers["x-session-id"] = str(next(numbers))
+
+    load.http.event_hooks["request"].append(name_session)
+    return load
 
 
 def stored(server, read):

@@ -6,8 +6,7 @@ import pytest
 
 from stoker.client import Client
 from tests.support import real
-from tests.support.load import Load
-from tests.support.rollouts import DEAF, failed, passed, stages
+from tests.support.rollouts import DEAF, failed, passed, spread_load, stages
 from tests.support.server import Stoker
 
 pytestmark = pytest.mark.real
@@ -28,7 +27,7 @@ def roll(server):
 
     def roll(*command):
         with Client(server.url, server.admin_key) as client:
-            with Load(server.url, "chat", clients=2, pause=2) as load:
+            with spread_load(server, "chat", clients=2, pause=1) as load:
                 result = server.run(*command, check=False, timeout=800)
                 load.more(2)
             rollout = client.history("chat").rollouts[-1]
