@@ -65,6 +65,7 @@ def text_of(route: str, reply: Any) -> str:
 
 def concluded(route: str, reply: Any) -> Any:
     """The reply, unless a reasoning model spent all its tokens before the answer proper."""
+    thinking: object
     if route == CHAT:
         message = reply["choices"][0]["message"]
         thinking = _thoughts(message) and not (message.get("content") or message.get("tool_calls"))
