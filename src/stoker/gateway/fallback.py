@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Final
 
 from stoker.gateway.bodies import Fields, decode, encode, value
+from stoker.gateway.media import names_a_place
 from stoker.gateway.replay import Event
 from stoker.gateway.request import Request
 from stoker.gateway.routes import CHAT, COMPLETIONS, RESPONSES
@@ -62,6 +63,8 @@ def fields_for(request: Request, given: Fields) -> dict[str, Any]:
             generation[_GENERATION[name]] = found
         elif not _asks_nothing(name, found):
             raise _refusal(request, f"`{name}`", name)
+    if names_a_place(fields.get(route.prompt)):
+        raise _refusal(request, "media that is not a data URL", route.prompt)
     if route is COMPLETIONS:
         fields["prompt"] = _prompt(request, fields.get("prompt"))
     if stops := Stops(fields.pop("stop", None)).strings:

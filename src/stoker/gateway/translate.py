@@ -49,7 +49,7 @@ def body_for(request: Request, group: Group) -> bytes:
     if not request.route.opaque:
         return encode(fields_for(request, group))
     if request.route.form:
-        return forms.naming(request.call, request.adapter or group.served_name)
+        return forms.naming(request.call, request.adapter or group.entry.served_name)
     if "model" not in request.fields or group.entry.kind == "command":
         return request.call.body
     return encode(request.fields | {"model": request.adapter or group.served_name})

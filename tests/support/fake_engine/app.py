@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import email
 import os
 import random
 import signal
@@ -14,6 +15,17 @@ from .engine import Refusal
 
 GUARDED = ("/v1", "/v2", "/inference", "/cohere")
 JSON = b"application/json"
+
+
+def parse_form(raw):
+    boundary = raw[2 : raw.index(b"\r\n")]
+    head = b'Content-Type: multipart/form-data; boundary="%s"\r\n\r\n' % boundary
+    form = {}
+    for part in email.message_from_bytes(head + raw).get_payload():
+        data = part.get_payload(decode=True)
+        name = part.get_param("name", header="content-disposition")
+        form[name] = data if part.get_filename() else data.decode()
+    return form
 
 
 async def read_body(receive):
@@ -131,6 +143,8 @@ class App:
 
     def parse(self, raw):
         knobs = self.engine.knobs
+        if raw.startswith(b"--"):
+            return parse_form(raw)
         try:
             body = json.decode(raw or b"{}", type=dict)
         except DecodeError as error:

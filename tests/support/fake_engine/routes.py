@@ -164,6 +164,11 @@ async def is_sleeping(engine, body):
     return {"is_sleeping": engine.asleep}
 
 
+async def transcribe(engine, body):
+    engine.model_name(body)
+    return {"text": f" {len(body['file'])} bytes.", "usage": {"type": "duration", "seconds": 1}}
+
+
 ALWAYS = {
     ("GET", "/health"): health,
     ("GET", "/ping"): health,
@@ -183,6 +188,7 @@ BY_TASK = {
         ("POST", "/v1/messages/count_tokens"): dialects.count_tokens,
         ("POST", "/invocations"): completions.chat,
     },
+    "transcribe": {("POST", "/v1/audio/transcriptions"): transcribe},
     "embed": {("POST", "/v1/embeddings"): embeddings},
     "score": {("POST", f"{prefix}/rerank"): rerank for prefix in ("", "/v1", "/v2")},
 }
