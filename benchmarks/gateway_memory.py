@@ -14,7 +14,7 @@ from benchmarks.harness.processes import isolate, resident_mb, split_cores, tree
 
 # Slow enough for one core to make and read the tokens of every stream.
 TOKEN_RATE = 4
-STREAM_TOKENS = 60
+STREAM_TOKENS = 120
 
 
 async def hold_streams(server, streams):
