@@ -248,3 +248,8 @@ def test_an_address_may_end_in_v1(settings):
     spec = parse_spec({"urls": ["http://127.0.0.1:1/v1/", "http://127.0.0.1:2/x"]})
     found = endpoints(resolve(spec, CPU, settings, Progress(), name="m"))
     assert [end.address for end in found] == ["http://127.0.0.1:1", "http://127.0.0.1:2/x"]
+
+
+def test_each_environment_has_its_own_vllm_cache_unless_one_is_named(release, start, vllm):
+    assert Path(start(release()).env["VLLM_CACHE_ROOT"]).name == vllm.path.name
+    assert start(release(), environ={"VLLM_CACHE_ROOT": "/big"}).env["VLLM_CACHE_ROOT"] == "/big"

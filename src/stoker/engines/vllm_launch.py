@@ -4,6 +4,7 @@ from pathlib import Path
 
 from stoker.engines import environ, flags, sizing
 from stoker.engines.site import Launch, Site
+from stoker.spec.home import default_cache
 from stoker.spec.release import Release
 from stoker.spec.renames import Flags
 from stoker.spec.settings import GIB
@@ -37,6 +38,9 @@ def launch(release: Release, site: Site) -> Launch:
     own = expand(release.recipe.env, site.environ)
     env = environ.inherited(site.environ) | _common(release, site, args)
     env["PATH"] = f"{folder / 'bin'}:{env.get('PATH', '/usr/bin:/bin')}"
+    # Versions that share this cache overwrite each other's facts about a model's class, and
+    # finding those again takes a third of a start.
+    env.setdefault("VLLM_CACHE_ROOT", str(default_cache().with_name("vllm") / folder.name))
     if release.on_gpu:
         share = _WHOLE_GPU if site.slot.gpu_share >= 1 else site.slot.gpu_share * _FILL
         args.setdefault("gpu-memory-utilization", round(share, 4))
