@@ -6,6 +6,8 @@ import logging
 import re
 import secrets
 import socket
+import time
+from collections import Counter
 from collections.abc import Iterable
 from typing import Final
 
@@ -15,14 +17,16 @@ from stoker.gateway.dialects import CHOICES
 from stoker.gateway.dispatch import Dispatcher
 from stoker.gateway.event_relay import EventRelay
 from stoker.gateway.exchange import Exchange, Parts
+from stoker.gateway.figures import log_request
 from stoker.gateway.fleet import Fleet, Model
 from stoker.gateway.health import Health
 from stoker.gateway.metering import Meter
 from stoker.gateway.relay import Relay, Relays
 from stoker.gateway.request import Request
 from stoker.gateway.sync import News, Sync
+from stoker.gateway.traffic import Traffic
 from stoker.gateway.usage_relay import UsageRelay
-from stoker.spec.errors import Forbidden, TooLarge
+from stoker.spec.errors import Forbidden, StokerError, TooLarge
 from stoker.spec.keys import Key
 from stoker.spec.settings import Settings
 from stoker.spec.table import ModelLoad, Outcomes, ReplicaLoad, Report
@@ -42,6 +46,9 @@ class Gateway:
         mark = secrets.token_hex(6)
         self.id = f"{socket.gethostname()}-{mark}"
         self.fleet = Fleet(alone=settings.role == "all" and settings.db is None)
+        self.traffic = Traffic(self.fleet)
+        # By status, the requests that were refused before they were matched to a model.
+        self.unmatched = Counter[int]()
         self._settings = settings
         self._request_ids = map(f"req_{mark}%x".__mod__, itertools.count(1))
         self._backlog: dict[str, int] = {}
@@ -87,6 +94,7 @@ class Gateway:
         if call.key is None:
             call.stranger = self._access.objection(named)
             if call.stranger and not self.fleet.any_public:
+                self.unmatched[call.stranger.status] += 1
                 raise call.stranger
         given = named.get(b"x-request-id")
         call.request_id = given.decode() if given and _passable(given) else self.new_request_id()
@@ -113,9 +121,15 @@ class Gateway:
 
     def admit(self, call: Call) -> Exchange:
         """For a front that must know if a call streams. `answer` or `relay` has to follow."""
-        if len(call.body) > self._settings.max_body:
-            raise too_large(self._settings)
-        return Exchange(Request(call, self.fleet, self._settings.max_depth), self._parts)
+        request = None
+        try:
+            if len(call.body) > self._settings.max_body:
+                raise too_large(self._settings)
+            request = Request(call, self.fleet, self._settings.max_depth)
+            return Exchange(request, self._parts)
+        except StokerError as error:
+            self._refused(call, error, request.model if request else None)
+            raise
 
     def relay(self, exchange: Exchange) -> Relay:
         request = exchange.request
@@ -153,6 +167,11 @@ class Gateway:
             report.replicas[replica.id] = load
         return report
 
+    def _refused(self, call: Call, error: StokerError, model: Model | None) -> None:
+        if not call.internal:
+            (model.figures[None].statuses if model else self.unmatched)[error.status] += 1
+            log_request(call, error.status, model=model and model.name, code=error.code)
+
     def _apply(self, news: News) -> None:
         if news.keys is not None:
             self._access.load(news.keys)
@@ -178,6 +197,7 @@ class Gateway:
                 self._health.review()
                 self._dispatcher.review()
                 self._relays.review(period)
+                self.traffic.sample(time.monotonic())
             except Exception:
                 log.exception("The gateway could not review its open requests.")
             if turn % _TRIM_EVERY == 0:

@@ -47,6 +47,7 @@ class EventRelay(Relay):
             raise Refused(replies.refusal(reply.status, await reply.rest(), replica))
         if not reply.content_type.startswith(b"text/event-stream"):
             body, counts = replies.success(self._request, replica, await reply.rest())
+            self._exchange.status = reply.status
             self._exchange.close(counts)
             return whole(Answer(reply.status, body, replica.id, reply.content_type))
         tap.begin(self._mending(replica))
@@ -90,7 +91,11 @@ class EventRelay(Relay):
                 yield chunk
                 chunk = b""
                 self._reader_is_back()
-            await self._resume(trouble)
+            try:
+                await self._resume(trouble)
+            except Exception as error:
+                self._exchange.failed(error)
+                raise
         replica.answered += 1
         yield chunk + self._finish()
 

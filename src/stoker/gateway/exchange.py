@@ -1,6 +1,7 @@
 """One request's life: its attempts, the decision after each failure, and its account."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Awaitable
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from stoker.gateway.access import Access
 from stoker.gateway.bodies import decode
 from stoker.gateway.calls import JSON, Answer
 from stoker.gateway.dispatch import Dispatcher
+from stoker.gateway.figures import LEFT, log, log_request
 from stoker.gateway.fleet import Group, Replica
 from stoker.gateway.health import Health
 from stoker.gateway.metering import NOTHING, Counts, Meter
@@ -60,6 +62,7 @@ class _History:
     failures: int = 0
     live_errors: int = 0
     moves: int = 0
+    retries: int = 0
     # A release on trial that refused the request. That was its fault if another accepts it.
     doubted: Group | None = None
 
@@ -79,12 +82,14 @@ class Exchange:
         # The latest attempt's place among its replica's, and its start if it is being timed.
         self._turn = 0
         self._sent_at = 0.0
+        self._began = now = time.monotonic()
+        self._tried: Replica | None = None
+        self.status = LEFT
         if call.internal:
             return
         if model.budget.wary:
             self._refuse_poison()
         if not call.batch:
-            now = time.monotonic()
             if call.key and (account := parts.access.accounts.get(call.key.id)):
                 account.admit(now)
                 account.requests += 1
@@ -120,6 +125,9 @@ class Exchange:
             # The engine tells nobody what an answer that was given up had cost.
             counts = NOTHING if self._turn else None
             raise
+        except Exception as error:
+            self.failed(error)
+            raise
         finally:
             self.close(counts)
 
@@ -148,6 +156,7 @@ class Exchange:
         if route.works:
             replica.last_route = route
         self._turn = replica.sent = replica.sent + 1
+        self._tried = replica
         if replica.group.outcomes:
             self._sent_at = time.monotonic()
         message = replica.pool.message(target, body, call.method, content_type, call.traceparent)
@@ -174,14 +183,28 @@ class Exchange:
         if again and request.call.replica is None:
             if request.model.budget.wary and not request.call.internal:
                 self._refuse_poison()
+            self._history.retries += 1
+            replica.group.figures.retries += 1
             return None
         if isinstance(loss, Refused):
+            self.status = loss.answer.status
             return loss.answer
         raise EngineError(f"The engine of {request.name!r} {loss} (replica {replica.id}).")
+
+    def flowing(self, replica: Replica) -> None:
+        """A stream has its first event."""
+        call = self.request.call
+        if not (call.internal or call.batch):
+            replica.group.figures.first_token.add(time.monotonic() - self._began)
+
+    def failed(self, error: BaseException) -> None:
+        if isinstance(error, Exception):
+            self.status = error.status if isinstance(error, StokerError) else 500
 
     def succeeded(self, counts: Counts) -> None:
         request, replica = self.request, self.request.replica
         assert replica
+        self.status = 200
         budget = request.model.budget
         budget.deposit()
         if budget.wary:
@@ -200,12 +223,39 @@ class Exchange:
             return
         self._closed = True
         self._parts.dispatcher.release(self.request)
-        if counts is not None and not self.request.call.internal:
+        if self.request.call.internal:
+            return
+        if counts is not None:
             self._parts.meter.count(self.request, counts)
+        self._record(counts or NOTHING)
         if account := self._account:
             tokens = counts.prompt + counts.completion if counts else 0
             account.tokens += tokens
             account.finish(tokens, time.monotonic())
+
+    def _record(self, counts: Counts) -> None:
+        request, replica = self.request, self._tried
+        seconds = time.monotonic() - self._began
+        figures = replica.group.figures if replica else request.model.figures[None]
+        figures.statuses[self.status] += 1
+        figures.prompt += counts.prompt
+        figures.completion += counts.completion
+        figures.cached += counts.cached
+        if self.status == 200 and not request.call.batch:
+            figures.duration.add(seconds)
+        if log.isEnabledFor(logging.INFO):
+            log_request(
+                request.call,
+                self.status,
+                model=request.model.name,
+                release=replica and replica.group.entry.id,
+                replica=replica and replica.id,
+                seconds=round(seconds, 4),
+                retries=self._history.retries,
+                prompt_tokens=counts.prompt,
+                completion_tokens=counts.completion,
+                cached_tokens=counts.cached,
+            )
 
     def _second_opinion(self, group: Group) -> bool:
         proven = any(not other.entry.on_trial for other in self.request.model.usual)

@@ -7,6 +7,7 @@ from typing import Final
 from msgspec import Raw
 
 from stoker.gateway.bodies import encode
+from stoker.gateway.figures import Figures
 from stoker.gateway.routes import Route
 from stoker.gateway.upstream import Pool
 from stoker.policy.affinity import Affinity
@@ -17,6 +18,8 @@ from stoker.spec.names import did_you_mean
 from stoker.spec.table import ModelEntry, Outcomes, ReleaseEntry, ReplicaEntry, Table
 
 _LATENCIES: Final = 600
+# So many releases keep their figures after they have left, for a last scrape to find.
+_PAST_RELEASES: Final = 2
 
 
 class Replica:
@@ -55,6 +58,7 @@ class Group:
         self.healthy: list[Replica] = []
         self.in_flight = 0
         self.outcomes: Outcomes | None = None
+        self.figures = model.figures.setdefault(entry.id, Figures())
         self._routers: dict[str | None, Router[Replica]] = {}
 
     def choose(
@@ -104,6 +108,8 @@ class Model:
         self.budget = RetryBudget()
         self.running = self.queued = self.requests = 0
         self.last_interactive = -math.inf
+        # By release. None has the requests that reached no engine.
+        self.figures: dict[int | None, Figures] = {None: Figures()}
         # By route, the names that the store has been told of.
         self.features: dict[str, set[str]] = {}
         self._trials: set[int] = set()
@@ -131,6 +137,9 @@ class Model:
             if trials != self._trials or group.outcomes is None:
                 group.outcomes = Outcomes() if trials else None
         self._trials = trials
+        past = [id for id in self.figures if id is not None and id not in self.groups]
+        for id in past[:-_PAST_RELEASES]:
+            del self.figures[id]
 
     def reroute(self) -> None:
         """Follow a change in the table, or in a replica's health."""

@@ -68,7 +68,8 @@ class Relay:
                     if answer := await exchange.recover(loss):
                         self._close()
                         return whole(answer)
-        except BaseException:
+        except BaseException as error:
+            exchange.failed(error)
             self._close()
             raise
 
@@ -102,6 +103,7 @@ class Relay:
         self._chunks = chunks
         self._with_reader = True
         self._relays.open.add(self)
+        self._exchange.flowing(replica)
         return Stream(reply.status, replica.id, reply.content_type, chunks)
 
     async def _bytes(self, reply: Reply, replica: Replica) -> AsyncGenerator[bytes]:
@@ -115,6 +117,7 @@ class Relay:
                 self._with_reader = True
                 yield data
         except Lost as loss:
+            self._exchange.status = Cut.status
             raise Cut(loss, "this route's replies have no known form") from None
         replica.answered += 1
         self._exchange.succeeded(NOTHING)

@@ -22,7 +22,12 @@ RETIRED_FIELDS: Final = frozenset({"guided_decoding_backend"})
 MESSAGE_FIELDS: Final[Mapping[str, str]] = {"reasoning_content": "reasoning"}
 
 # Metrics: old name to new.
-METRICS: Final[Mapping[str, str]] = {"vllm:gpu_cache_usage_perc": "vllm:kv_cache_usage_perc"}
+METRICS: Final[Mapping[str, str]] = {
+    "vllm:gpu_cache_usage_perc": "vllm:kv_cache_usage_perc",
+    "vllm:gpu_prefix_cache_hits_total": "vllm:prefix_cache_hits_total",
+    "vllm:gpu_prefix_cache_queries_total": "vllm:prefix_cache_queries_total",
+    "vllm:time_per_output_token_seconds": "vllm:inter_token_latency_seconds",
+}
 
 Flags = dict[str, JsonValue]
 

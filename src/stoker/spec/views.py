@@ -72,6 +72,21 @@ class EventView(BaseModel):
     message: str
 
 
+class TrafficPoint(BaseModel):
+    """Rates are per second. They and the quantiles cover about the 15 s before `time`."""
+
+    time: float
+    requests: float
+    errors: float = Field(description="Requests that ended with a status of 500 or above")
+    prompt_tokens: float
+    completion_tokens: float
+    cached: float | None = Field(description="The part of prompt tokens that came from a cache")
+    first_token_p50: float | None = Field(description="Seconds; only streams have one")
+    first_token_p95: float | None
+    running: int
+    queued: int
+
+
 class Difference(BaseModel):
     field: str
     before: JsonValue

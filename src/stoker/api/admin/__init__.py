@@ -2,13 +2,13 @@
 
 from fastapi import FastAPI
 
-from stoker.api.admin import document, events, failures, keys, models, rollouts
+from stoker.api.admin import document, events, failures, keys, models, rollouts, traffic
 from stoker.api.admin.guard import Guard
 from stoker.api.admin.services import Services
 
 __all__ = ["Services", "install"]
 
-_ROUTERS = (models.router, rollouts.router, events.router, keys.router)
+_ROUTERS = (models.router, rollouts.router, events.router, keys.router, traffic.router)
 
 
 def install(app: FastAPI, services: Services) -> None:
