@@ -7,7 +7,7 @@ from tests.support.fake_engine import FakeEngine, FakeVllm, fake_weights
 from tests.support.server import Stoker
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def llm_engine_site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("llm-engine")
     root, vllm = folder / "jobs", FakeVllm(folder / "vllm")

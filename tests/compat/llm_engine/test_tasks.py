@@ -3,6 +3,7 @@ import json
 import msgspec
 import pytest
 
+from stoker.compat.llm_engine import specs
 from stoker.store import llm_engine_bundles as bundles
 from tests.compat.llm_engine.support import (
     bundle_body,
@@ -116,6 +117,14 @@ def test_bundles_are_listed_cloned_and_checked(server):
         ({"streaming_command": None}, 400),
     ):
         assert refused(server.admin.post("/v2/model-bundles", json=bundle_body(**flavor)), status)
+
+
+def test_a_bundle_s_server_gets_its_own_port_on_loopback():
+    words = ["--host", "::", "-b=0.0.0.0:5005", "run --host 0.0.0.0 --port 5005", "x[::-1] 15005"]
+    document = bundle_body(env={}, command=words) | {"id": "bun_1", "created_at": ""}
+    specs.set_bundle(spec := {}, msgspec.convert(document, bundles.Bundle), "sync")
+    placed = ["--host", "{host}", "-b={host}:{port}", "run --host {host} --port {port}", words[-1]]
+    assert spec["command"] == placed
 
 
 def test_a_stored_row_with_only_the_older_spelling_is_merged(database):

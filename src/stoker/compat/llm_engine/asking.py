@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import nullcontext
 from enum import Enum, auto
 from functools import cached_property
 from typing import Any, Final, TypeVar
@@ -12,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from stoker.api.admin.services import Services
 from stoker.api.errors import error_headers
+from stoker.api.openai.app import UNBUFFERED
 from stoker.api.openai.asgi import ClientLeft, Header, Watchers, read_body, respond
 from stoker.compat.llm_engine.wire import present
 from stoker.gateway import bodies
@@ -20,11 +22,7 @@ from stoker.spec.errors import BadInput, StokerError
 
 T = TypeVar("T")
 
-_EVENTS: Final = (
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-)
+_EVENTS: Final = ((b"content-type", b"text/event-stream; charset=utf-8"), *UNBUFFERED)
 
 
 class Needs(Enum):
@@ -123,26 +121,20 @@ class Endpoint:
         self._watchers = Watchers()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        ask = task = None
+        ask = None
         try:
             ask = Ask(self._services, Request(scope, receive), self._needs, send)
             if not self._upload:
                 ask.body = await read_body(receive, dict(scope["headers"]), ask.settings)
                 ask.call.on_wait = self._watchers.watch_now
-                task = self._watchers.add(receive)
-            work = self._handler(ask) if self._on_loop else asyncio.to_thread(self._handler, ask)
-            if (reply := await work) is not None:
-                await respond(send, 200, bodies.encode(reply), ask.headers)
+            with nullcontext() if self._upload else self._watchers.over(receive):
+                run = self._handler
+                reply = await (run(ask) if self._on_loop else asyncio.to_thread(run, ask))
+                if reply is not None:
+                    await respond(send, 200, bodies.encode(reply), ask.headers)
         except StokerError as error:
             head = [(name.encode(), text.encode()) for name, text in error_headers(error).items()]
             detail = bodies.encode({"detail": error.message.encode(errors="replace").decode()})
             await respond(send, error.status, detail, head + (ask.headers if ask else []))
         except ClientLeft:
             pass
-        except asyncio.CancelledError:
-            if not (task and self._watchers.left(task)):
-                raise
-            task.uncancel()
-        finally:
-            if task:
-                self._watchers.remove(task)

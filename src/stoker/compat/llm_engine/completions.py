@@ -8,6 +8,7 @@ from typing import Any, Final
 
 from msgspec import Raw
 
+from stoker.api.answers import Document, document_of, events_of
 from stoker.compat.llm_engine import records, wire
 from stoker.compat.llm_engine.asking import Ask
 from stoker.compat.llm_engine.sampling import Sampling, completion
@@ -34,16 +35,14 @@ class _Prompt(Sampling, kw_only=True):
 async def sync(ask: Ask) -> dict[str, Any]:
     answer = await ask.gateway.fetch(_call(ask, {}))
     ask.served_by(answer.replica)
-    if answer.status >= 300:
-        raise wire.refusal(answer.status, answer.body)
-    return {"request_id": ask.call.request_id, "output": completion(answer.body).output()}
+    return {"request_id": ask.call.request_id, "output": completion(document_of(answer)).output()}
 
 
 async def stream(ask: Ask) -> None:
     blank = {"request_id": ask.call.request_id, "output": None, "error": None}
     async with ask.gateway.stream(_call(ask, _STREAMED)) as reply:
         await _accept(ask, reply)
-        events = (blank | {"output": output} async for output in _outputs(_data(ask, reply)))
+        events = (blank | {"output": output} async for output in _outputs(events_of(reply)))
         await ask.send_events(events, lambda error: blank | _failure(error))
 
 
@@ -55,7 +54,7 @@ async def openai(ask: Ask) -> Raw | None:
         await _accept(ask, reply)
         if not wire.is_events(reply.content_type):
             return Raw(await wire.joined(reply.chunks))
-        events = (_without_nulls(wire.parsed(data)) async for data in _data(ask, reply))
+        events = (_without_nulls(event) async for event in events_of(reply))
         await ask.send_events(events, _failure)
     return None
 
@@ -92,17 +91,7 @@ async def _accept(ask: Ask, reply: Stream) -> None:
         raise wire.refusal(reply.status, await wire.joined(reply.chunks))
 
 
-async def _data(ask: Ask, reply: Stream) -> AsyncIterator[bytes]:
-    if not wire.is_events(reply.content_type):
-        yield await wire.joined(reply.chunks)
-        return
-    async for data in wire.event_data(reply.chunks, ask.settings.max_body):
-        # llm-engine sends no such event, and its client raises on one.
-        if data != b"[DONE]":
-            yield data
-
-
-async def _outputs(events: AsyncIterator[bytes]) -> AsyncIterator[dict[str, Any]]:
+async def _outputs(events: AsyncIterator[Document]) -> AsyncIterator[dict[str, Any]]:
     """One output for each token that has a log-probability. The last waits for the counts."""
     last, counts = _BLANK, dict[str, int]()
     async for data in events:

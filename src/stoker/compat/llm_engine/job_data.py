@@ -103,7 +103,7 @@ class Output:
         if not self._prompts:
             return split(body) | {"model": self._model}
         try:
-            return completion(body).output()
+            return completion(parsed(body)).output()
         except EngineError as error:
             return self._failure(number, error.status, error.message)
 

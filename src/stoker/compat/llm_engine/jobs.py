@@ -14,7 +14,7 @@ from stoker.compat.llm_engine.wire import iso, present, shaped
 from stoker.control import declaring
 from stoker.spec.batches import BatchState
 from stoker.spec.errors import BadInput, Unsupported
-from stoker.spec.model import ModelSpec, parse_spec
+from stoker.spec.model import ModelSpec, Resources, parse_spec
 from stoker.store import batches, models
 from stoker.store import llm_engine_jobs as stored
 from stoker.store.database import Database
@@ -80,10 +80,9 @@ def _create(ask: Ask, *, v2: bool) -> dict[str, Any]:
     input_file = _upload(ask, content, config.seed)
     with ask.database.write() as conn:
         id, now = f"job_{secrets.token_hex(10)}", Database.now(conn)
-        if (model := _served(conn, config.model, spec, asked)) is None:
+        model = _served(conn, config.model, spec, asked, warnings)
+        if model is None:
             declaring.apply(conn, {id: spec}, prune=False)
-        elif spec.args.keys() - {"seed"} or spec.resources.model_dump(exclude_defaults=True):
-            warnings.append(f"It runs on {model} as that is, without its own options and hardware.")
         job = Job(
             id=id,
             owner=owner_of(ask.key),
@@ -119,20 +118,32 @@ def _spec(ask: Ask, asked: _Request, config: _Config) -> tuple[ModelSpec, list[s
     return parse_spec(spec), list(warnings.values())
 
 
-def _served(conn: Connection, name: str, spec: ModelSpec, asked: _Request) -> str | None:
-    """A model that has the job's name, or else one that has all that the job asks for."""
+def _served(
+    conn: Connection, name: str, spec: ModelSpec, asked: _Request, warnings: list[str]
+) -> str | None:
+    """A model that has the job's name, or else one with its weights, flags and hardware."""
     rows = [row for row in models.every(conn).values() if row.desire == "run"]
-    if not asked.model_config.get("checkpoint_path"):
-        for row in rows:
-            if name in (row.name, *row.spec.aliases, *row.spec.adapters):
-                return name
+    # The seed goes with each request.
+    flags = {flag: value for flag, value in spec.args.items() if flag != "seed"}
+
+    def suits(other: ModelSpec) -> bool:
+        return (
+            flags.items() <= other.args.items()
+            and spec.revision in (None, other.revision)
+            and spec.resources in (Resources(), other.resources)
+        )
+
+    for row in () if asked.model_config.get("checkpoint_path") else rows:
+        if name in (row.name, *row.spec.aliases, *row.spec.adapters):
+            if not suits(row.spec):
+                warnings.append(f"It runs on {name} as that is, without its options and hardware.")
+            return name
     # Another job's model goes when that job ends.
-    jobs, wanted = set(stored.active(conn)), spec.args.copy()
-    wanted.pop("seed", None)
+    jobs = set(stored.active(conn))
     for row in rows:
         same = (row.spec.source, row.spec.revision) == (spec.source, spec.revision)
         usable = row.spec.replicas.max and not row.failed and row.name not in jobs
-        if same and usable and wanted.items() <= row.spec.args.items():
+        if same and usable and suits(row.spec):
             return row.name
     return None
 

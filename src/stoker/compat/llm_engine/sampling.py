@@ -97,8 +97,8 @@ class Completion(Struct):
         return {"text": self.choices[0].text, **self.counts, "tokens": self.choices[0].tokens}
 
 
-def completion(data: bytes) -> Completion:
+def completion(data: object) -> Completion:
     try:
-        return msgspec.json.decode(data, type=Completion)
-    except (ValueError, RecursionError) as error:
+        return msgspec.convert(data, Completion)
+    except msgspec.ValidationError as error:
         raise EngineError(f"The engine's reply is not a completion: {error}.") from None

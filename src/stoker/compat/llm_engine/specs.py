@@ -44,6 +44,7 @@ _NO_EFFECT: Final = {
     **dict.fromkeys(("swap_space", "max_seq_len_to_capture"), "vLLM has dropped it"),
 }
 _BUNDLE_PORT: Final = re.compile(r"(?<![\w.])5005(?![\w.])")
+_EVERY_ADDRESS: Final = re.compile(r"(?<![^\s=])(?:0\.0\.0\.0|\[::\]|::)(?=$|\s|:5005)")
 _VARIABLE: Final = re.compile(r"\$\{[A-Za-z_]\w*(?::-[^{}]*)?\}", re.ASCII)
 
 
@@ -175,7 +176,9 @@ def bundle_warnings(bundle: Bundle) -> dict[str, str]:
     image = f"{flavor.repository}:{flavor.tag}"[:200]
     said = f"The image {image!r} is not pulled. Its command runs on the node, as Stoker's user."
     words = " ".join((*flavor.command, *flavor.streaming_command, *flavor.env.values()))
-    if "{port}" not in _placed(words):
+    if "{port}" in _placed(words):
+        said += " In its command and env, 5005 stands for each replica's own port."
+    else:
         said += " The server must listen on $PORT, and not on 5005."
     return {"model_bundle_id": said}
 
@@ -188,8 +191,8 @@ def literal(value: Any) -> Any:
 
 
 def _placed(text: str) -> str:
-    """Replicas share a machine, so each has a port of its own."""
-    return _BUNDLE_PORT.sub("{port}", literal(text))
+    """With no container around it, a server needs a port of its own, out of others' reach."""
+    return _BUNDLE_PORT.sub("{port}", _EVERY_ADDRESS.sub("{host}", literal(text)))
 
 
 def _is_engine(tag: str) -> bool:
