@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import shutil
 import subprocess
 import sys
@@ -64,10 +65,10 @@ def litellm(engines, folder, model="model", cores=None):
     ]
     config = folder / "litellm.yaml"
     config.write_text(json.dumps({"model_list": deployments}))
-    port = free_port()
+    port, key = free_port(), f"sk-{secrets.token_hex(32)}"
     command = [install("litellm") / "litellm", "--config", config]
     command += ["--host", "127.0.0.1", "--port", port]
-    with running(command, cores, os.environ | OFFLINE) as process:
-        server = Server(f"http://127.0.0.1:{port}", process.pid)
+    with running(command, cores, os.environ | OFFLINE | {"LITELLM_MASTER_KEY": key}) as process:
+        server = Server(f"http://127.0.0.1:{port}", process.pid, key)
         process.wait_for(lambda: answers(server, model))
         yield server

@@ -63,7 +63,7 @@ class Process(subprocess.Popen):
     def wait_for(self, condition, timeout=600, every=0.05):
         def holds():
             if self.poll() is not None:
-                raise RuntimeError(f"{self.args[0]} ended:\n{self.said()}")
+                raise RuntimeError(f"{self.args} ended:\n{self.said()}")
             return condition()
 
         return until(holds, timeout, self.said, every)
