@@ -1,0 +1,109 @@
+"""The gateway's counters as metric families. These are read on the event loop, in one go."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from typing import Final
+
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+
+from stoker.gateway import Gateway
+from stoker.gateway.figures import BOUNDS, Figures, Histogram
+from stoker.gateway.fleet import Model, Replica
+
+_BY_RELEASE: Final = ("model", "release")
+_UPPER_BOUNDS: Final = (*map(str, BOUNDS), "+Inf")
+
+_COUNTERS: Final[dict[str, tuple[str, Callable[[Figures], int]]]] = {
+    "errors": (
+        "Requests that ended with a status of 500 or above",
+        lambda figures: figures.errors,
+    ),
+    "retries": ("Attempts that failed and were made again", lambda figures: figures.retries),
+    "prompt_tokens": ("Prompt tokens, cached ones too", lambda figures: figures.prompt),
+    "cached_tokens": ("Prompt tokens from an engine's cache", lambda figures: figures.cached),
+    "completion_tokens": ("Tokens generated", lambda figures: figures.completion),
+}
+_HISTOGRAMS: Final[dict[str, tuple[str, Callable[[Figures], Histogram]]]] = {
+    "time_to_first_token_seconds": (
+        "From a stream's arrival to its first event, with the wait in the queue",
+        lambda figures: figures.first_token,
+    ),
+    "request_duration_seconds": (
+        "From arrival to the last byte, of requests that succeeded",
+        lambda figures: figures.duration,
+    ),
+}
+_MODEL_GAUGES: Final[dict[str, tuple[str, Callable[[Model], int]]]] = {
+    "requests_running": ("Requests that hold a slot on a replica", lambda model: model.running),
+    "requests_queued": ("Requests that wait for a slot", lambda model: model.queued),
+    "replicas_ready": ("Replicas that take clients' requests", lambda model: model.healthy),
+    "replicas_min": ("The least that should run", lambda model: model.entry.min_replicas),
+}
+_REPLICA_GAUGES: Final[dict[str, tuple[str, Callable[[Replica], int]]]] = {
+    "replica_in_flight": ("Requests open on the replica", lambda replica: replica.in_flight),
+    "replica_suspect": ("1 while it is avoided, for a fault", lambda replica: replica.suspect),
+}
+
+
+def labels_of(replica: Replica) -> dict[str, str]:
+    group = replica.group
+    return {"model": group.model.name, "release": str(group.entry.id), "replica": replica.id}
+
+
+def families(gateway: Gateway, models: Sequence[Model]) -> Iterator[Metric]:
+    counted = [
+        ((model.name, "" if release is None else str(release)), figures)
+        for model in models
+        for release, figures in model.figures.items()
+    ]
+    yield _requests(gateway, counted)
+    for name, (meaning, count) in _COUNTERS.items():
+        counter = CounterMetricFamily(f"stoker_{name}", meaning, labels=_BY_RELEASE)
+        for labels, figures in counted:
+            counter.add_metric(labels, count(figures))
+        yield counter
+    for name, (meaning, pick) in _HISTOGRAMS.items():
+        family = HistogramMetricFamily(f"stoker_{name}", meaning, labels=_BY_RELEASE)
+        for labels, figures in counted:
+            if labels[1]:
+                totals = accumulate(pick(figures).buckets)
+                buckets = list(zip(_UPPER_BOUNDS, totals, strict=True))
+                family.add_metric(labels, buckets, pick(figures).sum)
+        yield family
+    yield from _gauges(models)
+
+
+def _requests(gateway: Gateway, counted: Sequence[tuple[Sequence[str], Figures]]) -> Metric:
+    family = CounterMetricFamily(
+        "stoker_requests", "Requests that have ended", labels=(*_BY_RELEASE, "status")
+    )
+    for status, count in gateway.unmatched.items():
+        family.add_metric(("", "", str(status)), count)
+    for labels, figures in counted:
+        for status, count in figures.statuses.items():
+            family.add_metric((*labels, str(status)), count)
+    return family
+
+
+def _gauges(models: Sequence[Model]) -> Iterator[Metric]:
+    for name, (meaning, of_model) in _MODEL_GAUGES.items():
+        gauge = GaugeMetricFamily(f"stoker_{name}", meaning, labels=("model",))
+        for model in models:
+            gauge.add_metric((model.name,), of_model(model))
+        yield gauge
+    for name, (meaning, of_replica) in _REPLICA_GAUGES.items():
+        gauge = GaugeMetricFamily(f"stoker_{name}", meaning)
+        for model in models:
+            for replica in model.replicas:
+                gauge.add_sample(gauge.name, labels_of(replica), of_replica(replica))
+        yield gauge
+    share = GaugeMetricFamily("stoker_release_share", "Its part of traffic", labels=_BY_RELEASE)
+    for model in models:
+        for release in model.entry.releases:
+            share.add_metric((model.name, str(release.id)), release.share)
+    yield share
