@@ -43,7 +43,7 @@ class Mistake(NamedTuple):
         place = "".join(
             f"[{key}]" if isinstance(key, int) else f".{key[:200]}" for key in self.path
         )
-        return f"{place[1:]}: {self.cause}" if place else self.cause
+        return f"{place.removeprefix('.')}: {self.cause}" if place else self.cause
 
 
 def mistakes_of(error: ValidationError, under: KeyPath = ()) -> list[Mistake]:

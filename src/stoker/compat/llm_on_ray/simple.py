@@ -8,6 +8,7 @@ from msgspec.json import encode
 
 from stoker.api.answers import Document, document_of, events_of
 from stoker.api.errors import error_headers
+from stoker.api.openai.app import UNBUFFERED
 from stoker.api.openai.asgi import (
     App,
     ClientLeft,
@@ -32,7 +33,7 @@ _AT_ONCE: Final = 32
 _PLAIN_TEXT: Final = (
     (b"content-type", b"text/plain; charset=utf-8"),
     (b"x-content-type-options", b"nosniff"),
-    (b"x-accel-buffering", b"no"),
+    *UNBUFFERED,
 )
 
 
@@ -62,27 +63,15 @@ class SimpleApp:
             body = await read_body(receive, headers, self._settings)
             question = question_of(body, self._settings.max_depth)
             call.route, call.model, call.content_type = question.route, name or None, JSON
-            await self._serve(call, question, marks, receive, send)
+            answer = self._stream if question.streamed else self._answer
+            with self._watchers.over(receive):
+                await answer(call, question, marks, send)
         except StokerError as error:
             marks += [(key.encode(), text.encode()) for key, text in error_headers(error).items()]
             message = error.message.encode(errors="replace").decode()
             await respond(send, error.status, encode(message), marks)
         except ClientLeft:
             pass
-
-    async def _serve(
-        self, call: Call, question: Question, marks: list[Header], receive: Receive, send: Send
-    ) -> None:
-        task = self._watchers.add(receive)
-        try:
-            answer = self._stream if question.streamed else self._answer
-            await answer(call, question, marks, send)
-        except asyncio.CancelledError:
-            if not self._watchers.left(task):
-                raise
-            task.uncancel()
-        finally:
-            self._watchers.remove(task)
 
     async def _answer(
         self, call: Call, question: Question, marks: list[Header], send: Send
