@@ -1,8 +1,14 @@
 """The Responses API through OpenAI's SDK, on each database."""
 
+import json
+import uuid
+from contextlib import closing
+
 import openai
 import pytest
 
+from stoker.store import keys, responses
+from stoker.store.database import Database
 from tests.responses.support import ASK, ended, new_key, set_all, text_of, total
 from tests.support.waiting import until
 
@@ -211,6 +217,28 @@ def test_ending_a_background_response_frees_its_engine_and_its_key(server, engin
         assert client.responses.create(**ASK).status == "completed"
         if how == "cancel":
             assert client.responses.retrieve(id).status == "cancelled"
+
+
+def test_a_response_is_not_taken_over_for_ever_nor_for_a_revoked_key(server, client, engines):
+    def left_behind(conn, owner, deaths):
+        id = f"resp_{uuid.uuid4().hex}"
+        queued = {"id": id, "model": "model", "status": "queued", "output": [], "created_at": 0}
+        marks = {"previous_response_id": None, "store": True, "background": True}
+        responses.add(conn, owner, queued | marks, [], [], 600)
+        responses.entrust(conn, id, "dead", json.dumps(ASK).encode(), lease=-1)
+        for _ in range(deaths - 1):
+            responses.take_over(conn, id, "dead", lease=-1)
+        return id
+
+    url = server.env.get("STOKER_DB") or server.home / "stoker.db"
+    with closing(Database(url)) as database, database.write() as conn:
+        key = keys.create(conn, "revoked", "secret")
+        keys.revoke(conn, key.name)
+        ids = [left_behind(conn, *case) for case in ((0, 3), (0, 4), (key.id, 1))]
+
+    errors = [ended(client, id).error for id in ids]
+    assert [error and error.code for error in errors] == [None, "unavailable", "invalid_api_key"]
+    assert total(engines, "requests") == 1
 
 
 def test_a_background_stream_goes_on_from_where_its_client_left(client, engines):
