@@ -8,6 +8,7 @@ from stoker.gateway.event_relay import EventRelay
 from stoker.gateway.exchange import Exchange
 from stoker.gateway.journal import events_in
 from stoker.gateway.relay import Relays
+from stoker.gateway.replay import Event
 from stoker.gateway.routes import CHAT
 
 
@@ -30,7 +31,7 @@ class UsageRelay(EventRelay):
             return block
         for event in events_in(block):
             if not event.get("choices"):
-                nothing = {"delta": {}} if self._request.route is CHAT else {"text": ""}
-                choice = {"index": 0, **nothing, "logprobs": None, "finish_reason": None}
+                choice: Event = {"index": 0, "logprobs": None, "finish_reason": None}
+                choice |= {"delta": {}} if self._request.route is CHAT else {"text": ""}
                 return CHOICES.encode(event | {"choices": [choice]})
         return block

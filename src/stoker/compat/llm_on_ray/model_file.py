@@ -58,7 +58,7 @@ def translate(translation: Translation, *, serving: bool) -> None:
     args = _loading(entry, source) | _engine(entry, device, on_vllm)
     replicas = _replicas(entry)
     limit = entry.take("max_ongoing_requests", int)
-    fields = {
+    fields: dict[str, Any] = {
         "source": entry.path(source),
         "revision": entry.take(f"{_MODEL}.config.revision", str),
         "args": args,
