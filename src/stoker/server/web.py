@@ -9,7 +9,7 @@ import uvicorn
 from fastapi import FastAPI
 from starlette.types import ASGIApp
 
-from stoker.api import admin, batches
+from stoker.api import admin, batches, dashboard, metrics
 from stoker.api import responses as responses_api
 from stoker.api.openai import OpenAIApp
 from stoker.compat.llm_engine import routes as llm_engine
@@ -37,6 +37,8 @@ def build(
     admin.install(rest, services)
     llm_engine.install(rest, services)
     batches.install(rest)
+    rest.include_router(metrics.router)
+    rest.include_router(dashboard.router)
     responses_api.install(rest)
     create = responses_api.Create(responses, gateway, settings)
     return OpenAIApp(gateway, settings, SimpleApp(gateway, settings, rest), {create.path: create})

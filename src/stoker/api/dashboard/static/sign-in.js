@@ -1,0 +1,30 @@
+import { admin, request, session } from "./api.js";
+import { h } from "./dom.js";
+import { field } from "./parts.js";
+
+export function signIn(root, why, done) {
+  const input = h("input", { type: "password", required: true, autocomplete: "current-password" });
+  const complaint = h("p.complaint", { role: "alert" }, why);
+  async function onsubmit(event) {
+    event.preventDefault();
+    const key = input.value.trim();
+    try {
+      if (!/^[!-~]+$/.test(key)) throw new Error("A key has no spaces, and only ASCII characters.");
+      await request(admin("models"), { key });
+    } catch (error) {
+      complaint.textContent = error.message;
+      return;
+    }
+    session.begin(key);
+    done();
+  }
+  root.append(h("form.card.stack.sign-in", { onsubmit },
+    h("h1", "Sign in"),
+    h("input", { autocomplete: "username", value: "admin", hidden: true }),
+    field("Admin key", input),
+    h("small", "The first one is in the file admin.key, in Stoker's home. This tab keeps it until it is closed."),
+    complaint,
+    h("button.primary", "Sign in"),
+  ));
+  input.focus();
+}
