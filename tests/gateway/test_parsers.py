@@ -42,7 +42,7 @@ def depth(value):
 
 def new_tap():
     return Tap(
-        SimpleNamespace(name="called", fields={}, route=CHAT, stream_options=USAGE),
+        SimpleNamespace(name="called", ids_added=True, route=CHAT, stream_options=USAGE),
         CHOICES,
         1 << 20,
     )

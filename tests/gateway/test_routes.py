@@ -133,6 +133,7 @@ def test_bad_requests_get_a_clear_error_and_reach_no_engine(gateway, engine):
         ("{", 400, "not valid JSON"),
         ("", 400, "not valid JSON"),
         (b'{"\xff": 1}', 400, "not valid JSON"),
+        ('{"model": "chat", "x": "\\ud83d"}', 400, "half of a character"),
         ("[]", 400, "JSON object"),
         ("{}", 400, "names no `model`"),
         ('{"model": 1}', 400, "must be a string"),

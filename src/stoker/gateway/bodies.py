@@ -1,6 +1,7 @@
 """Reads a JSON object one level deep, leaving each value as the bytes that were sent."""
 
 import json
+import re
 from array import array
 from itertools import accumulate
 from typing import Any, Final
@@ -22,6 +23,7 @@ split: Final = msgspec.json.Decoder(Fields).decode
 
 _STEPS: Final = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _OTHER: Final = bytes(set(range(256)) - set(b'"[]{}'))
+_HALF_A_PAIR: Final = re.compile(rb"\\u[dD][89abAB]\w\w(?!\\u[dD][c-fC-F])")
 _WINDOW: Final = 1 << 18
 
 
@@ -42,12 +44,20 @@ def parse(body: bytes, max_depth: int) -> Fields:
     except msgspec.ValidationError:
         raise BadInput("The request's body must be a JSON object.") from None
     except (msgspec.DecodeError, UnicodeError) as error:
-        cause = "it is not UTF-8" if isinstance(error, UnicodeError) else error
-        raise BadInput(f"The request's body is not valid JSON: {cause}.") from None
+        raise BadInput(f"The request's body is not valid JSON: {_cause(body, error)}.") from None
     raise BadInput(
         f"The request's JSON is nested more than {max_depth} levels deep (setting max_depth).",
         code="too_deep",
     )
+
+
+def _cause(body: bytes, error: Exception) -> object:
+    if isinstance(error, UnicodeError):
+        return "it is not UTF-8"
+    # The parser takes this for a body that ends early. JavaScript writes it for a cut emoji.
+    if half := _HALF_A_PAIR.search(body.replace(b"\\\\", b"")):
+        return f"{half[0].decode()} is half of a character; text was probably cut inside it"
+    return error
 
 
 def deeper_than(document: bytes, limit: int) -> bool:

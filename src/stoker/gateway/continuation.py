@@ -95,9 +95,10 @@ def is_plain_text(request: Request) -> bool:
         return False
     if value(fields, "stop") and (value(fields, "min_tokens") or value(fields, "ignore_eos")):
         return False
+    messages = value(fields, "messages")
     parts = (
         part
-        for message in value(fields, "messages") or ()
+        for message in (messages if isinstance(messages, list) else ())
         if isinstance(message, dict) and isinstance(message.get("content"), list)
         for part in message["content"]
     )

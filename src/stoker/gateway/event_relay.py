@@ -21,6 +21,8 @@ from stoker.gateway.upstream import Lost
 _UNPACED_READS: Final = 4
 # A stream is taken to hang after this many times `stall_timeout`.
 _HANG: Final = 3
+_EVENTS: Final = b"text/event-stream"
+_EVENT_STARTS: Final = (b"data:", b"event:", b"id:", b":")
 
 
 class EventRelay(Relay):
@@ -45,7 +47,11 @@ class EventRelay(Relay):
         reply, tap = await self._send(replica), self._tap
         if reply.status >= 300:
             raise Refused(replies.refusal(reply.status, await reply.rest(), replica))
-        if not reply.content_type.startswith(b"text/event-stream"):
+        # Small servers often leave out the type, or give a wrong one.
+        labelled = reply.content_type.startswith(_EVENTS)
+        if not labelled and b"".join(reply.parts).lstrip().startswith(_EVENT_STARTS):
+            reply.content_type = _EVENTS
+        elif not labelled:
             body, counts = replies.success(self._request, replica, await reply.rest())
             self._exchange.status = reply.status
             self._exchange.close(counts)
@@ -106,7 +112,7 @@ class EventRelay(Relay):
         if tap.dialect is not CHOICES or tap.finishes >= choices_in(self._request):
             return True
         # An engine that ignores `n` finishes fewer choices than were asked for.
-        sent = tap.journal.events() or []
+        sent = tap.reread()
         begun = {choice.get("index") for event in sent for choice in event.get("choices") or ()}
         return tap.ended and len(begun) == tap.finishes
 
@@ -165,10 +171,10 @@ class EventRelay(Relay):
     def _finish(self) -> bytes:
         tap = self._tap
         closing = tap.dialect.closing
-        if not tap.counts() and (tokens := self._tokens()).prompt:
-            for first in (tap.journal.events() or [])[:1]:
-                head = {key: first.get(key) for key in ("id", "object", "created", "model")}
-                closing = tap.add(usage_event(head, tokens.counts(self._request))) + closing
+        sent = [] if tap.counts() else tap.reread()
+        if sent and not tap.counts() and (tokens := self._tokens()).prompt:
+            head = {key: sent[0].get(key) for key in ("id", "object", "created", "model")}
+            closing = tap.add(usage_event(head, tokens.counts(self._request))) + closing
         # A continuation that the gateway has stopped is still running, and must be closed.
         if self._reply and not self._resumer:
             self._reply.let_end()

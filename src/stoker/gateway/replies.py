@@ -37,7 +37,7 @@ def success(request: Request, replica: Replica, body: bytes) -> tuple[bytes, Cou
     try:
         summary = _summarize(body)
     except msgspec.ValidationError:
-        return body, NOTHING
+        summary = _Summary(_name_in(body))
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         # A reply that ends with its connection shows in no other way that it was cut.
         if body.startswith(b"{") and not body.rstrip().endswith(b"}"):
@@ -55,6 +55,14 @@ def success(request: Request, replica: Replica, body: bytes) -> tuple[bytes, Cou
         elif request.route is MESSAGES and b'"stop_reason"' not in body:
             raise Lost("aborted the request")
     return body, summary.usage.counts() if summary.usage else NOTHING
+
+
+def _name_in(body: bytes) -> str | None:
+    """The model that a reply names, when its usage has a shape that cannot be read."""
+    try:
+        return msgspec.json.decode(split(body)["model"], type=str)
+    except (msgspec.DecodeError, UnicodeError, RecursionError, KeyError):
+        return None
 
 
 def with_both_names(data: bytes) -> bytes:

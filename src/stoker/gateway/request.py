@@ -14,6 +14,7 @@ from stoker.spec.errors import BadInput, Forbidden, NotFound, StokerError
 
 # These make an engine connect to a host that the client names.
 _FORBIDDEN: Final = frozenset({"kv_transfer_params", "ec_transfer_params"})
+_JSON_TYPES: Final = (b"/json", b"+json")
 
 _name: Final = msgspec.json.Decoder(str | None).decode
 _flag: Final = msgspec.json.Decoder(bool | None, strict=False).decode
@@ -26,6 +27,8 @@ class Request:
     name: str
     adapter: str | None
     stream_options: dict[str, Any]
+    # Whether an engine has been asked for token ids that the client did not ask for.
+    ids_added = False
 
     def __init__(self, call: Call, fleet: Fleet, max_depth: int) -> None:
         """Raises if the call is malformed, or its caller may not use the model."""
@@ -97,7 +100,7 @@ class Request:
 
 def _fields(call: Call, route: Route | None, max_depth: int) -> Fields:
     if route is None:
-        is_json = b"json" in call.content_type.lower()
+        is_json = call.content_type.partition(b";")[0].strip().lower().endswith(_JSON_TYPES)
         if not is_json or call.body.lstrip()[:1] in (b"", b"[", b'"'):
             return {}
     elif route.form:

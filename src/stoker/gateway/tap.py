@@ -6,7 +6,7 @@ from typing import Any, Final
 
 import msgspec
 
-from stoker.gateway.bodies import TRUE, decode, encode
+from stoker.gateway.bodies import decode, encode
 from stoker.gateway.dialects import Dialect, Filter
 from stoker.gateway.journal import Journal, events_in, payload_of
 from stoker.gateway.metering import Counts, counts_of
@@ -29,7 +29,7 @@ class Tap:
         self.usage: dict[str, Any] = {}
         self.wants_usage = not dialect.closing or request.stream_options.get("include_usage")
         self._name = request.name
-        self._hides_ids = bool(dialect.closing) and request.fields.get("return_token_ids") != TRUE
+        self._request = request
         self._chat = request.route is CHAT
         self._last = b""
         self.begin([])
@@ -68,11 +68,22 @@ class Tap:
                 self.usage = event.get("usage") or self.usage
         return counts_of(self.usage) if self.usage else None
 
+    def reread(self) -> list[Event]:
+        """The events sent. Those passed on unread may have held usage, or one choice's finish."""
+        if (events := self.journal.events()) is None:
+            return []
+        self.finishes = sum(map(self.dialect.finishes, events))
+        if not self.counts():
+            for event in events:
+                if isinstance(usage := event.get("usage"), dict):
+                    self.usage = usage
+        return events
+
     def _emit(self, data: bytes) -> bytes:
         self.journal.add(data)
         if self._renaming:
             data = data.replace(*self._renaming)
-        if self._hides_ids:
+        if self._request.ids_added:
             data = _without_ids(data)
         return with_both_names(data) if self._chat else data
 

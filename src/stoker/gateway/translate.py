@@ -5,7 +5,7 @@ from typing import Any, Final
 from msgspec import Raw
 
 from stoker.gateway import fallback, forms
-from stoker.gateway.bodies import FALSE, NULL, encode, mapping, value
+from stoker.gateway.bodies import FALSE, NULL, TRUE, encode, mapping, value
 from stoker.gateway.fleet import Group
 from stoker.gateway.request import Request
 from stoker.gateway.routes import CHAT, COMPLETIONS, RESPONSES
@@ -65,6 +65,7 @@ def _prepare_for_a_cut(fields: dict[str, Any], request: Request, known: frozense
         fields["stream_options"] = options | {"include_usage": True} if options else _WITH_USAGE
         # vLLM leaves the echoed prompt out when it returns ids.
         if "return_token_ids" in known and fields.get("echo", NULL) in (NULL, FALSE):
+            request.ids_added = fields.get("return_token_ids") != TRUE
             fields["return_token_ids"] = True
 
 
