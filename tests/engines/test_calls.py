@@ -66,6 +66,23 @@ def test_a_failed_probe_says_why(kind, routes, reason):
         probe(server, kind)
 
 
+def test_a_server_of_its_own_routes_need_not_refuse_other_paths_politely():
+    def drops(request):
+        return {"/health": (200, {}, b"")}[request.path]
+
+    def ask(server, **options):
+        asyncio.run(calls.probe(Endpoint(server.url), release("command"), **options))
+
+    for server in (Loopback(drops), answering(HEALTHY, otherwise=500)):
+        with server:
+            ask(server, own_routes=True)
+            with pytest.raises(EngineError):
+                ask(server)
+    broken = answering(HEALTHY | {"/v1/completions": (500, "no GPU")})
+    with broken, pytest.raises(EngineError, match="no GPU"):
+        ask(broken, own_routes=True)
+
+
 def test_a_closed_port_is_told_apart_from_a_failure():
     with pytest.raises(calls.NotListening):
         asyncio.run(calls.probe(Endpoint("http://127.0.0.1:1"), release(task="generate")))

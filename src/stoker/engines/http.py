@@ -26,6 +26,10 @@ class NotListening(EngineError):
     """The engine takes no connections yet, or says that it is still loading."""
 
 
+class BrokeOff(EngineError):
+    """The engine took the request, and closed the connection on it."""
+
+
 @dataclass(frozen=True)
 class Reply:
     status: int
@@ -87,7 +91,7 @@ async def request(
     except TimeoutError:
         raise EngineError(f"The engine did not answer {path} within {timeout:g} s") from None
     except (OSError, httptools.HttpParserError) as error:
-        raise EngineError(f"The engine broke off its answer to {path}: {error}") from None
+        raise BrokeOff(f"The engine broke off its answer to {path}: {error}") from None
 
 
 async def _connect(address: str) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:

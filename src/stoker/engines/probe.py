@@ -5,7 +5,7 @@ import io
 import wave
 from typing import Any
 
-from stoker.engines.http import NotListening, Reply, request
+from stoker.engines.http import BrokeOff, NotListening, Reply, request
 from stoker.spec.errors import EngineError
 from stoker.spec.release import Release
 from stoker.spec.table import Endpoint
@@ -21,14 +21,17 @@ _WORK: dict[str, tuple[str, dict[str, Any]]] = {
     "score": ("/v1/rerank", {"query": _TEXT, "documents": [_TEXT]}),
 }
 _BOUNDARY = "stoker-probe"
+_NO_ROUTE = "/stoker-probe"
 
 
-async def probe(endpoint: Endpoint, release: Release, *, timeout: float = 120) -> None:
+async def probe(
+    endpoint: Endpoint, release: Release, *, timeout: float = 120, own_routes: bool = False
+) -> None:
     """Return if the engine worked. Otherwise raise EngineError, or NotListening."""
     try:
         async with asyncio.timeout(timeout):
             if release.task == "unknown":
-                await _any_work(endpoint, release, timeout)
+                await _any_work(endpoint, release, timeout, own_routes)
             elif not (reply := await _work(endpoint, release, release.task, timeout)).ok:
                 raise _failed(reply)
     except TimeoutError:
@@ -50,7 +53,7 @@ async def _work(endpoint: Endpoint, release: Release, task: str, timeout: float)
     return await request(endpoint, "POST", path, body, timeout=timeout)
 
 
-async def _any_work(endpoint: Endpoint, release: Release, timeout: float) -> None:
+async def _any_work(endpoint: Endpoint, release: Release, timeout: float, own_routes: bool) -> None:
     """Try each kind of work. An engine that offers none of them is judged by its health route."""
     health = await request(endpoint, "GET", release.recipe.health, timeout=timeout)
     if health.status == 503:
@@ -58,6 +61,14 @@ async def _any_work(endpoint: Endpoint, release: Release, timeout: float) -> Non
     # Hosted services rarely have a health route.
     if not health.ok and (release.kind != "urls" or health.status >= 500):
         raise EngineError(f"The engine's {release.recipe.health} gave {health.complaint}")
+    try:
+        await _each_kind(endpoint, release, timeout, healthy=health.ok)
+    except EngineError:
+        if not (own_routes and health.ok and await _fails_on_any_path(endpoint, timeout)):
+            raise
+
+
+async def _each_kind(endpoint: Endpoint, release: Release, timeout: float, healthy: bool) -> None:
     replies = []
     for task in _WORK:
         reply = await _work(endpoint, release, task, timeout)
@@ -73,8 +84,17 @@ async def _any_work(endpoint: Endpoint, release: Release, timeout: float) -> Non
         if release.kind == "urls" and reply.status == 404 and b"does not exist" in reply.body:
             raise _failed(reply, " Set upstream_model to the name that it serves.")
     # A 400 comes from a route that is there, and only dislikes this request.
-    if not health.ok and all(reply.status != 400 for reply in replies):
+    if not healthy and all(reply.status != 400 for reply in replies):
         raise _failed(replies[0], " Check the address.")
+
+
+async def _fails_on_any_path(endpoint: Endpoint, timeout: float) -> bool:
+    """A server with one handler for all paths fails on work that it never offered."""
+    try:
+        reply = await request(endpoint, "POST", _NO_ROUTE, {}, timeout=timeout)
+    except BrokeOff:
+        return True
+    return reply.status == 500
 
 
 def _failed(reply: Reply, advice: str = "") -> EngineError:
