@@ -78,7 +78,7 @@ def get(conn: Connection, id: str, key: Key | None) -> Document:
 
 def turns(conn: Connection, id: str) -> list[tuple[str, list[Document], list[Document]]]:
     """The id, input and output of each response that leads to this one, and lastly its own."""
-    first = sa.select(_row.id, _row.parent, sa.literal_column("0").label("age"))
+    first = sa.select(_row.id, _row.parent, sa.literal_column("0", sa.Integer).label("age"))
     chain = first.where(_row.id == id).cte(recursive=True)
     before = sa.select(_row.id, _row.parent, chain.c.age + 1).where(_row.id == chain.c.parent)
     chain = chain.union_all(before)
