@@ -9,6 +9,7 @@ import pytest
 from tests.support.cluster import Cluster
 from tests.support.fake_engine import FakeVllm, fake_command, fake_weights
 from tests.support.load import Load, ask
+from tests.support.rollouts import Subject
 from tests.support.server import Stoker
 from tests.support.trees import alive
 from tests.support.waiting import until
@@ -48,7 +49,7 @@ def nodes(cluster, folder):
 @pytest.fixture(scope="module")
 def server(cluster, nodes, folder):
     env = {"STOKER_RAY": cluster.address, "STOKER_STUCK_TIMEOUT": "9", "ONLY_HERE": "hunter2"}
-    env["STOKER_CACHE"] = str(folder / "cache-head")
+    env |= {"STOKER_CACHE": str(folder / "cache-head"), "STOKER_ROLLOUT_STEP": "1"}
     with Stoker(folder / "home", env=env) as stoker:
         yield stoker.start()
 
@@ -104,6 +105,16 @@ def test_a_mistake_found_on_a_node_reaches_the_user(server, folder):
     apply(server, typo=typo | {"engine": str(FakeVllm(folder / "checked"))})
     server.wait(lambda: server.model("typo")["state"] == "failed", 120)
     assert "Did you mean --max-model-len?" in str(server.model("typo"))
+
+
+def test_an_upgrade_is_prepared_on_a_node_and_costs_no_request(server, nodes, tmp_path):
+    apply(server)
+    model = Subject(server, "moving", tmp_path).serve(replicas=2)
+    with model.load(clients=2):
+        rollout = model.upgrade()
+    assert (rollout.state, rollout.in_place) == ("promoted", True), rollout.reasons
+    assert [replica["release"] for replica in model.ready] == [rollout.new_release] * 2
+    assert [len(node.keepers()) for node in nodes.values()] == [1, 1]
 
 
 def test_a_replica_that_no_node_holds_spans_two_whose_ranks_fail_together(server, nodes, tmp_path):

@@ -18,8 +18,9 @@ def require_quiet(row: ModelRow) -> None:
     """Refuse a change of release unless the model is free to take one."""
     if row.rollout is not None:
         raise Conflict(
-            f"{row.name} is in the middle of rollout {row.rollout}. Wait for it to end, and then "
-            f"make this change; `stoker status {row.name}` shows its stage.",
+            f"{row.name} is in the middle of rollout {row.rollout}. Wait for it to end, or undo "
+            f"it with `stoker upgrade {row.name} --cancel`; `stoker history {row.name}` shows its "
+            "stage.",
             code="rollout_in_progress",
         )
 

@@ -11,6 +11,8 @@ class Target(Struct, frozen=True):
     replicas: int | None = None
     share: float = 1.0
     on_trial: bool = False
+    # What it keeps even if the scaled count is lower.
+    least: int = 0
 
 
 Plan = tuple[Target, ...]

@@ -5,8 +5,10 @@ from itertools import pairwise
 import psutil
 import pytest
 
+from stoker.runtimes import hardware
 from stoker.spec.errors import Conflict
-from tests.support.fake_engine import FakeEngine
+from tests.support.fake_engine import FakeEngine, fake_weights
+from tests.support.models import Model
 from tests.support.rollouts import stages
 
 pytestmark = pytest.mark.slow
@@ -119,6 +121,51 @@ def test_single_replica_with_no_room_holds_requests_and_comes_back_if_the_new_on
         good, seen = watch(model, model.begin())
         assert (good.state, stages(good)) == ("promoted", ALL), good.reasons
         assert max(live for live, _ in seen) == 1
+
+
+def test_room_that_is_freed_in_place_goes_to_no_model_that_would_keep_it(model, tmp_path):
+    most = {"memory": int(hardware.detect().memory * 0.6)}
+    model.serve(resources=most)
+    rival = Model(model.server, f"{model.name}-rival", tmp_path / "rival").deploy(resources=most)
+    try:
+        model.new.set(fail_start="ImportError: a library has gone")
+        assert model.upgrade().state == "rejected"
+        assert (model.view["state"], rival.view["state"]) == ("ready", "failed")
+        model.delete()
+        rival.wait(lambda: rival.ready)
+    finally:
+        rival.delete()
+        rival.wait(lambda: rival.view is None)
+
+
+def test_warm_replica_gives_way_before_any_request_has_to_wait(model, tmp_path):
+    much = {"memory": int(hardware.detect().memory * 0.4)}
+    model.serve(resources=much)
+    asleep = Model(model.server, f"{model.name}-asleep", tmp_path / "asleep")
+    asleep.deploy(resources=much, replicas={"min": 0, "idle": 0.2, "warm": 600}).ask()
+    try:
+        asleep.wait(lambda: asleep.states == ["warm"])
+        rollout = model.upgrade(check_only=True)
+        assert (rollout.state, rollout.in_place, asleep.states) == ("passed", False, [])
+    finally:
+        asleep.delete()
+
+
+def test_old_release_scales_during_a_rollout_but_never_to_zero(model):
+    model.new.set(start_delay=600)
+    model.serve(replicas={"min": 0, "max": 2, "target": 1, "idle": 0.5}).ask()
+    id = model.begin()
+    model.wait(model.new.engines)
+    with model.load(pause=0):
+        model.wait(lambda: len(model.ready) == 2)
+    model.wait(lambda: model.view["wanted"] == 0 and len(model.states) == 2)
+    assert (len(model.ready), model.rollout(id).ended) == (1, None)
+
+
+def test_weights_that_were_overwritten_are_said_to_have_no_way_back(model):
+    fake_weights(model.serve().fields["source"], seed=1)
+    rollout = model.upgrade(engine=None, check_only=True)
+    assert "was changed in place" in " ".join(rollout.notes)
 
 
 def test_force_overrides_a_verdict_on_record_and_mending_it_is_not_rejected(model):

@@ -39,7 +39,7 @@ class Converging:
     def _converge(self, fleet: Fleet, model: ModelRow, target: Target, may_launch: bool) -> None:
         mine = [replica for replica in fleet.of(model.name) if replica.release == target.release]
         active = [replica for replica in mine if replica.state in (_R.STARTING, _R.READY)]
-        wanted = model.wanted if target.replicas is None else target.replicas
+        wanted = max(model.wanted, target.least) if target.replicas is None else target.replicas
         for replica in least_missed(fleet, active)[: max(0, len(active) - wanted)]:
             retire(fleet, replica)
         missing = wanted - len(active)

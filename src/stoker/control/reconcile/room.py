@@ -1,6 +1,7 @@
 """Phase: when a replica waits for room, take some from the models that need it least."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from stoker.control.reconcile.converging import least_missed, retire
 from stoker.control.reconcile.fleet import Fleet
@@ -8,9 +9,19 @@ from stoker.control.reconcile.parts import Parts
 from stoker.policy.room import Claim, Tenant, evictable, in_turn
 from stoker.policy.scaling import Scaler
 from stoker.spec.lifecycles import ReplicaState
+from stoker.store.models import ModelRow
 from stoker.store.replicas import ReplicaRow
 
 _R = ReplicaState
+
+
+@dataclass(frozen=True)
+class _Parked:
+    """A model that found no room, and would keep for good what a rollout frees for a moment."""
+
+    generation: int
+    placed: int
+    crowded: str | None
 
 
 class MakingRoom:
@@ -19,6 +30,7 @@ class MakingRoom:
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
         self._since: dict[str, float] = {}
+        self._parked: dict[str, _Parked] = {}
         # The models that may start no replica, while room is being made for another.
         self.held: set[str] = set()
         # Why a model could not have its next replica even if all that may give way did.
@@ -28,6 +40,7 @@ class MakingRoom:
         self, fleet: Fleet, scalers: Mapping[str, Scaler], start_seconds: Mapping[str, float]
     ) -> None:
         was_held, self.held, self.crowded = self.held, set(), {}
+        self._keep_parked(fleet)
         waiting = await self._waiting(fleet)
         kept = {name: since for name, since in self._since.items() if name in was_held}
         self._since = kept | {name: self._since.get(name, fleet.now) for name in waiting}
@@ -43,6 +56,7 @@ class MakingRoom:
                 victims = await self._victims(fleet, replica, leaving, candidates)
                 if not victims:
                     await self._note_if_hopeless(fleet, replica)
+                    self._park(fleet, claim, waiting[claim.model])
                     continue
                 for id in victims:
                     victim, reason = fleet.replicas[id], f"Making room for {claim.model}"
@@ -99,12 +113,36 @@ class MakingRoom:
         room = await self._parts.runtime.room(fleet.release_of(replica).needs, without=spare)
         if room.fits != "now":
             advice = "Lower a model's `min`, so that it can give way, or ask for less."
-            self.crowded[replica.model] = f"{room.reason} {advice}".strip()
+            self.crowded[replica.model] = f"{room.reason.rstrip('.')}. {advice}"
+
+    def _park(self, fleet: Fleet, claim: Claim, pending: list[ReplicaRow]) -> None:
+        """A pending replica takes the first room that comes free, so it is withdrawn."""
+        model = fleet.models[claim.model]
+        takes_turns = claim.urgent and not model.spec.replicas.min
+        if takes_turns or model.plan is not None or not any(map(_swaps, fleet.models.values())):
+            return
+        placed, crowded = _placed(fleet, model.name), self.crowded.get(model.name)
+        self._parked[model.name] = _Parked(model.generation, placed, crowded)
+        self.held.add(model.name)
+        for replica in pending:
+            retire(fleet, replica, "Waiting for a rollout to end")
+
+    def _keep_parked(self, fleet: Fleet) -> None:
+        rolling = any(model.plan is not None for model in fleet.models.values())
+        for name, parked in list(self._parked.items()):
+            model = fleet.models.get(name)
+            same = model and model.generation == parked.generation and model.plan is None
+            if rolling and same and _placed(fleet, name) >= parked.placed:
+                self.held.add(name)
+                if parked.crowded:
+                    self.crowded[name] = parked.crowded
+            else:
+                del self._parked[name]
 
     def _reserve(self, fleet: Fleet, model: str, waiting: Mapping[str, list[ReplicaRow]]) -> None:
         givers = {r.model for r in fleet.each(_R.DRAINING, _R.STOPPING) if not r.faulty}
         # A drain may take minutes, and a model that has no part in it may still mend a failure.
-        self.held = {
+        self.held |= {
             name
             for name in fleet.models.keys() - {model}
             if name in self._since or name in givers or not _is_short(fleet, name)
@@ -113,15 +151,23 @@ class MakingRoom:
             if replica.model != model and not replica.detail:
                 # It would otherwise rest or come back, in room that has been counted as free.
                 fleet.edit(replica, detail=f"Making room for {model}")
-        for name in waiting.keys() - {model}:
+        for name in waiting.keys() - {model, *self._parked}:
             for replica in waiting[name]:
                 retire(fleet, replica, f"Waiting its turn after {model}")
 
 
 def _is_short(fleet: Fleet, name: str) -> bool:
     """Whether a model has no replica that holds room, or fewer than its `min`."""
-    placed = [replica for replica in fleet.of(name, _R.STARTING, _R.READY) if replica.endpoint]
-    return len(placed) < max(1, fleet.models[name].spec.replicas.min)
+    return _placed(fleet, name) < max(1, fleet.models[name].spec.replicas.min)
+
+
+def _placed(fleet: Fleet, name: str) -> int:
+    return sum(replica.endpoint is not None for replica in fleet.of(name, _R.STARTING, _R.READY))
+
+
+def _swaps(model: ModelRow) -> bool:
+    """Whether its rollout stops replicas in order to start others where they were."""
+    return any(t.release == model.release and t.replicas is not None for t in model.targets)
 
 
 def _tenants(

@@ -38,10 +38,9 @@ async def store(run: Run, baseline: Baseline) -> None:
     await run.write(lambda conn: rollouts.set_baseline(conn, run.view.id, text))
 
 
-def awake(run: Run, scene: Scene) -> Target:
+def awake(run: Run) -> Target:
     """The old release at its scaled count, but kept from going idle."""
-    scaled = scene.model.spec.replicas.min or scene.model.wanted > 1
-    return Target(run.old, None if scaled else 1)
+    return Target(run.old, least=1)
 
 
 async def used_features(run: Run) -> dict[str, set[str]]:
@@ -52,7 +51,10 @@ async def used_features(run: Run) -> dict[str, set[str]]:
 
 
 async def take(run: Run) -> Baseline:
-    await run.plan(awake(run, await run.look()), Target(run.new, 0, 0))
+    await run.plan(awake(run), Target(run.new, 0, 0))
+    # What clients used just before the rollout began may not have reached the store.
+    age = (await run.look()).now - run.view.created
+    await asyncio.sleep(2 * run.tools.settings.sync_interval - age)
     task = (await run.release(run.old)).release.task
     for _ in range(_TRIES):
         run.say(f"Waiting for a replica of release {run.old} to compare with")

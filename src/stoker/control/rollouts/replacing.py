@@ -1,15 +1,21 @@
 """Putting replicas of one release where those of another were."""
 
 from stoker.control.rollouts.run import Rejected, Run, Scene
+from stoker.spec.lifecycles import ReplicaState
 from stoker.spec.plan import Target
+from stoker.store import replicas
+
+# The room that these hold can be had at no cost to any client.
+_YIELDING = ReplicaState.WARM, ReplicaState.STOPPING
 
 
 async def must_stop(run: Run, leaving: int, coming: int) -> int:
     """How many replicas of one release have to go before one of the other fits."""
     needs = (await run.release(coming)).release.needs
-    ids = [replica.id for replica in reversed((await run.look()).live(leaving))]
+    ids = [replica.id for replica in reversed((await run.look()).active(leaving))]
+    spare = [each.id for each in await run.read(replicas.live) if each.state in _YIELDING]
     for count in range(len(ids) + 1):
-        room = await run.tools.runtime.room(needs, without=ids[:count])
+        room = await run.tools.runtime.room(needs, without=spare + ids[:count])
         if room.fits == "now":
             return count
         if room.fits == "never":

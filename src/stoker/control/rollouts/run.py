@@ -61,6 +61,10 @@ class Scene:
     def live(self, release: int) -> list[ReplicaRow]:
         return [r for r in self.replicas if r.release == release and r.state not in ENDED]
 
+    def active(self, release: int) -> list[ReplicaRow]:
+        states = ReplicaState.STARTING, ReplicaState.READY
+        return [r for r in self.live(release) if r.state in states]
+
     def ready(self, release: int) -> list[ReplicaRow]:
         return [r for r in self.live(release) if r.state is ReplicaState.READY]
 

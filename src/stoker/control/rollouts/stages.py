@@ -40,6 +40,11 @@ async def prepare(run: Run) -> None:
         run.note(note)
     if new.lacks(run.row.spec):
         run.note(f"Release {run.new} lacks a flag that the model's adapters or warm tier need.")
+    if _overwritten(old, new):
+        run.note(
+            f"{new.recipe.source} was changed in place, so a replica of either release loads what "
+            "is there now. Give each set of weights a folder of its own to be able to go back."
+        )
     summary = f"Release {run.new} runs {new.engine}."
     if view.packages:
         summary += f" {len(view.packages)} of its packages differ."
@@ -47,9 +52,15 @@ async def prepare(run: Run) -> None:
     await run.advance(Stage.START, summary, Target(run.old), Target(run.new, 0, 0))
 
 
+def _overwritten(old: Release, new: Release) -> bool:
+    source = new.recipe.source or ""
+    return source.startswith("/") and source == old.recipe.source and new.commit != old.commit
+
+
 async def _resolve(run: Run, old: Release) -> Release:
-    # What the previous recipe is made to say differently is resolved afresh.
-    stale = old.recipe.model_copy(update=dict.fromkeys(run.row.refresh, ""))
+    # What the previous recipe is made to say differently is resolved afresh. It has to stay a
+    # valid recipe, as a cluster's node reads it from JSON.
+    stale = old.recipe.model_copy(update=dict.fromkeys(run.row.refresh, "(stale)"))
     progress = Progress(lambda step: run.say(step.text, step.done, step.total))
     try:
         return await run.tools.runtime.prepare(
@@ -83,10 +94,9 @@ async def _make_room(run: Run) -> Target:
         view.in_place = False
     stopping = await must_stop(run, run.old, run.new)
     if not (stopping or view.in_place):
-        return baseline.awake(run, scene) if before.readings else Target(run.old)
+        return baseline.awake(run) if before.readings else Target(run.old)
 
-    live = len(scene.live(run.old))
-    kept = max(0, min(live - stopping, scene.model.wanted - 1))
+    kept = max(0, min(len(scene.active(run.old)) - stopping, scene.model.wanted - 1))
     if not view.in_place:
         if view.check_only and not kept:
             raise Rejected(
