@@ -11,6 +11,7 @@ from stoker.spec.release import Release
 from stoker.spec.table import Capabilities
 
 SAME, ALTERED, OTHER = map(Intent, Likeness)
+UNKNOWN = Intent(Likeness.OTHER, known=False)
 LOGPROBS = st.lists(st.floats(-12, -0.5), min_size=5, max_size=50)
 
 
@@ -75,6 +76,22 @@ def test_embeddings_must_keep_their_direction_and_length_or_else_still_find_docu
     assert not holds(old, readings(gaps={"embeddings": "Not finite."}))
 
 
+def test_a_commands_embeddings_may_change_only_if_the_searches_can_vouch_for_them():
+    units = [[float(row == column) for column in range(4)] for row in range(4)]
+    for documents, vouched in ((units, True), (units[::-1], False)):
+        vectors = units + documents
+        turned = [[*vector[1:], vector[0]] for vector in vectors]
+        old, new = readings(embeddings=vectors), readings(embeddings=turned)
+        assert holds(old, old, UNKNOWN) and holds(old, new, OTHER)
+        assert holds(old, new, UNKNOWN) == vouched
+
+
+def test_a_command_that_scores_texts_as_before_must_answer_as_before():
+    old = readings([-1.0, -3.0], right_answers=6)
+    assert not holds(old, readings([-1.0, -3.0], right_answers=0), UNKNOWN)
+    assert holds(old, readings([-3.0, -1.0], right_answers=0), UNKNOWN)
+
+
 @pytest.mark.parametrize(
     ("change", "intent"),
     [
@@ -82,7 +99,7 @@ def test_embeddings_must_keep_their_direction_and_length_or_else_still_find_docu
         ({"args": {"quantization": "fp8"}}, ALTERED),
         ({"args": {"chat-template": "x"}}, Intent(Likeness.SAME, new_template=True)),
         ({"commit": "b"}, OTHER),
-        ({"recipe": Recipe(command=("x",))}, OTHER),
+        ({"recipe": Recipe(command=("x",))}, UNKNOWN),
     ],
 )
 def test_intent_follows_from_what_changed(change, intent):

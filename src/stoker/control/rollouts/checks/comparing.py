@@ -10,7 +10,7 @@ from enum import Enum
 from statistics import fmean, pstdev
 from typing import Final
 
-from stoker.control.rollouts.checks.readings import CHAT_TEXTS, Readings, Scores
+from stoker.control.rollouts.checks.readings import CHAT_TEXTS, PLAIN_TEXTS, Readings, Scores
 from stoker.control.rollouts.checks.texts import QUIZ
 from stoker.spec.release import Release
 from stoker.spec.rollouts import CheckView
@@ -46,12 +46,15 @@ class Likeness(Enum):
 class Intent:
     weights: Likeness
     new_template: bool = False
+    # False behind a command or an address: its weights may be others, or the same.
+    known: bool = True
 
 
 def intent_of(old: Release, new: Release) -> Intent:
     flags = [flag for flag in {*old.args, *new.args} if old.args.get(flag) != new.args.get(flag)]
-    # What a command or an address serves is not known, so it may be anything.
-    if not (old.recipe.source and new.recipe.source) or old.commit != new.commit:
+    if not (old.recipe.source and new.recipe.source):
+        return Intent(Likeness.OTHER, known=False)
+    if old.commit != new.commit:
         return Intent(Likeness.OTHER)
     altered = old.kind != new.kind or any(flag.startswith(_NUMERIC_FLAGS) for flag in flags)
     new_template = any(flag.startswith(_TEMPLATE_FLAGS) for flag in flags)
@@ -77,18 +80,20 @@ def _exercises(old: Readings, new: Readings) -> Iterator[CheckView]:
 
 def _outputs(old: Readings, new: Readings, intent: Intent) -> Iterator[CheckView]:
     scored = sorted(old.scores.keys() & new.scores.keys())
+    same_weights = intent.weights is not Likeness.OTHER
     for name in scored:
         likeness = Likeness.OTHER if name == CHAT_TEXTS and intent.new_template else intent.weights
-        yield _scores(name, old.scores[name], new.scores[name], likeness)
+        yield (check := _scores(name, old.scores[name], new.scores[name], likeness))
+        same_weights |= name == PLAIN_TEXTS and check.figures.get("drift", math.inf) <= MOST_DRIFT
     # Scoring a prompt generates nothing, so a fault in decoding shows only in answers. Another
     # model, or template, may be right at greater length than the quiz waits for.
-    comparable = not scored or (intent.weights is not Likeness.OTHER and not intent.new_template)
+    comparable = not scored or (same_weights and not intent.new_template)
     if comparable and old.right_answers is not None and new.right_answers is not None:
         yield _answers(old.right_answers, new.right_answers)
     if old.embeddings and new.embeddings:
-        yield _embeddings(old.embeddings, new.embeddings, intent.weights)
+        yield _embeddings(old.embeddings, new.embeddings, intent)
     if old.relevance and new.relevance:
-        yield _relevance(old.relevance, new.relevance, intent.weights)
+        yield _relevance(old.relevance, new.relevance, intent)
     for name, why in (old.gaps | new.gaps).items():
         # Not every engine can score a prompt, and the answers then stand in for the scores.
         if name not in old.gaps and name not in old.scores:
@@ -129,7 +134,7 @@ def _answers(before: int, after: int) -> CheckView:
     return _verdict("answers", after > before / 3, detail, old_right=before, new_right=after)
 
 
-def _embeddings(old: list[list[float]], new: list[list[float]], likeness: Likeness) -> CheckView:
+def _embeddings(old: list[list[float]], new: list[list[float]], intent: Intent) -> CheckView:
     half = len(old) // 2
     before, after = (
         [[_cosine(query, document) for document in vectors[half:]] for query in vectors[:half]]
@@ -137,7 +142,7 @@ def _embeddings(old: list[list[float]], new: list[list[float]], likeness: Likene
     )
     if len(old[0]) != len(new[0]):
         sizes = f"They have {len(new[0])} dimensions, and had {len(old[0])}."
-        return _search("embeddings", before, after, likeness, sizes, close=False)
+        return _search("embeddings", before, after, intent, sizes, close=False)
     angle = max(1 - _cosine(*pair) for pair in zip(old, new, strict=True))
     # Clients that take dot products rely on the length too.
     stretch = max(
@@ -147,22 +152,22 @@ def _embeddings(old: list[list[float]], new: list[list[float]], likeness: Likene
     if stretched := stretch > MOST_RELEVANCE_DRIFT:
         detail += f" Their length changed by {stretch:.0%}."
     close = angle <= MOST_ANGLE and not stretched
-    return _search("embeddings", before, after, likeness, detail, close=close, drift=angle)
+    return _search("embeddings", before, after, intent, detail, close=close, drift=angle)
 
 
-def _relevance(old: list[list[float]], new: list[list[float]], likeness: Likeness) -> CheckView:
+def _relevance(old: list[list[float]], new: list[list[float]], intent: Intent) -> CheckView:
     before, after = ([score for row in rows for score in row] for rows in (old, new))
     drift = _mean_distance(before, after) / (pstdev(before) or 1)
     detail = f"Scores differ by {drift:.2g} of their spread; the limit is {MOST_RELEVANCE_DRIFT}."
     close = drift <= MOST_RELEVANCE_DRIFT
-    return _search("relevance", old, new, likeness, detail, close=close, drift=drift)
+    return _search("relevance", old, new, intent, detail, close=close, drift=drift)
 
 
 def _search(
     name: str,
     old: list[list[float]],
     new: list[list[float]],
-    likeness: Likeness,
+    intent: Intent,
     detail: str,
     *,
     close: bool,
@@ -173,7 +178,8 @@ def _search(
         sum(row.index(max(row)) == right for right, row in enumerate(rows)) for rows in (old, new)
     )
     found = f"It finds the right document for {after} of {len(new)} queries, and found {before}."
-    if likeness is Likeness.SAME:
+    # Searches that the old release fails too say nothing for numbers that nobody asked to change.
+    if intent.weights is Likeness.SAME or (not intent.known and before < len(old) / 2):
         holds, found = close or after > before + 1, f"{detail} {found}"
     else:
         holds = after >= before - 1
