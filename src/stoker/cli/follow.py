@@ -3,17 +3,20 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from stoker.cli.follow_rollout import RolloutDisplay, verdict
 from stoker.cli.stages import Stages
 from stoker.cli.status import ready_count
 from stoker.client import Client, ModelView, NotFound, RolloutView
+from stoker.spec.errors import Unavailable
 from stoker.spec.lifecycles import ModelState
 from stoker.spec.progress import Step
 
 if TYPE_CHECKING:
     from stoker.spec.config import Config
+
+T = TypeVar("T")
 
 POLL = 0.3
 _SILENCE = 10.0
@@ -54,7 +57,7 @@ class Follower:
         """Each model once its change has taken effect or failed, unless it is deleted first."""
         waiting, heard = set(names), time.monotonic()
         while True:
-            models = [model for model in self.client.models() if model.name in waiting]
+            models = [model for model in self._ask(self.client.models) if model.name in waiting]
             for name in waiting - {model.name for model in models}:
                 self.stages.end(name, failed=True)
             waiting = {model.name for model in models if not model.settled}
@@ -79,7 +82,7 @@ class Follower:
         self.watch(rollout)
         while rollout.ended is None:
             self.pause(POLL)
-            self.watch(rollout := self.client.rollout(rollout.id))
+            self.watch(rollout := self._ask(self.client.rollout, rollout.id))
         return rollout
 
     def gone(self, name: str, patience: float = float("inf")) -> None:
@@ -115,9 +118,9 @@ class Follower:
             if model.state is ModelState.READY:
                 cause += f"\nIt serves with {ready_count(model)} of {_least(model)} replicas."
             if not is_hopeless(model):
-                cause += (
-                    f"\nStoker keeps trying. `stoker logs {model.name}` shows the engine's log."
-                )
+                cause += "\nStoker keeps trying."
+                if not model.spec.urls:
+                    cause += f" `stoker logs {model.name}` shows the engine's log."
             found.append(cause)
         return found
 
@@ -126,6 +129,17 @@ class Follower:
             return []
         reasons = [self._place(rollout.model, why, rollout.error_param) for why in rollout.reasons]
         return ["\n  ".join([verdict(rollout), *reasons])]
+
+    def _ask(self, ask: Callable[..., T], *args: object) -> T:
+        """A change that is stored goes on when the database returns, so the wait does too."""
+        while True:
+            try:
+                return ask(*args)
+            except Unavailable as error:
+                if error.code != "store_unavailable":
+                    raise
+            self.say_once("Waiting for the database to come back.", "yellow")
+            self.pause(POLL)
 
     def _place(self, name: str, message: str, param: str | None = None) -> str:
         """The message, led by its line in the config file where the model came from one."""
@@ -142,7 +156,7 @@ class Follower:
         known = self.rollouts.get(model.name)
         running = known.id if known and known.ended is None else model.rollout
         if running is not None:
-            self.watch(self.client.rollout(running))
+            self.watch(self._ask(self.client.rollout, running))
         elif model.settled:
             self.stages.end(model.name, failed=model.state is ModelState.FAILED)
         elif model.step and model.step.text not in model.notes:

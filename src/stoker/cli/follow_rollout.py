@@ -1,6 +1,7 @@
 """A rollout's stages, checks and verdict, each shown once as it comes."""
 
 import json
+import time
 from collections.abc import Iterable, Iterator
 
 from stoker.cli.stages import Stages
@@ -16,6 +17,7 @@ _TITLES = {
     Stage.PROMOTE: "5/5 promote",
     Stage.UNDO: "undo",
 }
+_SILENCE = 10.0
 _RESULT_COLOURS = {"passed": None, "skipped": "yellow", "failed": "red"}
 
 
@@ -23,6 +25,7 @@ class RolloutDisplay:
     def __init__(self, stages: Stages) -> None:
         self._stages = stages
         self._said: set[tuple[int, str]] = set()
+        self._began = time.monotonic()
 
     def show(self, rollout: RolloutView) -> None:
         lines: list[tuple[str, str | None]] = [
@@ -50,6 +53,8 @@ class RolloutDisplay:
         elif step := rollout.step:
             text = f"[{_TITLES[rollout.stage]}] {step.text}"
             self._stages.recount(rollout.model, Step(text, step.done, step.total))
+        elif rollout.stage is Stage.PREPARE and time.monotonic() > self._began + _SILENCE:
+            self._stages.recount(rollout.model, Step("Waiting for the controller"))
 
 
 def verdict(rollout: RolloutView) -> str:

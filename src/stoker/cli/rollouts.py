@@ -7,7 +7,7 @@ import typer
 
 from stoker.cli import options
 from stoker.cli.output import moment, say, show_json, show_table
-from stoker.spec.errors import BadInput, Conflict
+from stoker.spec.errors import BadInput, Conflict, Unavailable
 
 if TYPE_CHECKING:
     from stoker.client import Client, RolloutView
@@ -119,7 +119,11 @@ def _follow(client: "Client", rollout: "RolloutView") -> None:
 
     advice = f" `stoker upgrade {rollout.model} --cancel` undoes it."
     with waiting(client, advice=advice) as wait:
-        rollout = wait.for_rollout(rollout)
+        try:
+            rollout = wait.for_rollout(rollout)
+        except Unavailable as error:
+            stored = f"Rollout {rollout.id} is stored, and the next controller takes it up."
+            raise Unavailable(f"{error.message} {stored}", code=error.code) from None
         if rollout.check_only:
             wait.report = rollout.model_dump(mode="json")
 
