@@ -96,6 +96,19 @@ def test_a_standby_on_the_same_machine_takes_over_local_engines(tmp_path):
         pause_the_leader(Site(stack, tmp_path, on_ray=False))
 
 
+def test_a_gateway_shows_logs_from_the_leaders_home_and_elsewhere_says_where_they_are(tmp_path):
+    env = {"STOKER_DB": f"sqlite:///{tmp_path}/stoker.db"}
+    silent = {"command": ["sh", "-c", 'exec "$@" >/dev/null 2>&1', "sh", *fake_command()]}
+    with contextlib.ExitStack() as stack:
+        leader, near, far = (
+            stack.enter_context(Stoker(tmp_path / home, env)) for home in ("home", "home", "far")
+        )
+        leader.start(models={"model": silent})
+        for gateway, status in ((near, 200), (far, 503)):
+            reply = gateway.start("--role", "gateway").admin.get("/admin/v1/logs/model")
+            assert reply.status_code == status, reply.text
+
+
 def test_a_leader_paused_past_its_lease_is_replaced_and_then_stands_by(site):
     pause_the_leader(site)
 

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from stoker.runtimes.base import Runtime
 from stoker.spec.errors import BadInput, NotFound, Unavailable
+from stoker.spec.home import Home
 from stoker.spec.lifecycles import ENDED, ReplicaState
 from stoker.spec.settings import Settings
 from stoker.spec.views import LogChunk, LogPage
@@ -43,7 +44,7 @@ class Logs:
             marks.append(f"{row.id}:{offset - (len(data) - used)}")
             if text:
                 chunks.append(LogChunk(replica=row.id, text=text))
-        if shown and not chunks and cursor is None and self.runtime is None:
+        if not chunks and self.runtime is None and self._elsewhere(shown):
             raise Unavailable(
                 f"The logs of {name} are not in this process's home, and it does not lead. "
                 "Set STOKER_URL to the leading controller's address."
@@ -56,6 +57,11 @@ class Logs:
         from stoker.runtimes.local import LocalRuntime
 
         return LocalRuntime(self._settings)
+
+    def _elsewhere(self, rows: list[ReplicaRow]) -> bool:
+        """Whether they ran from another home. An engine may just have said nothing yet."""
+        led_here = (Home(self._settings.home.expanduser()).logs / "replicas").exists()
+        return not led_here and any(row.pid for row in rows)
 
     def _replicas(self, name: str, replica: str | None) -> list[ReplicaRow]:
         with self._database.read() as conn:

@@ -38,7 +38,8 @@ class LocalRuntime(Roster):
 
     async def open(self, epoch: int) -> None:
         self._node.epoch = epoch
-        self._folders.run.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for folder in (self._folders.run, self._folders.logs):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         names = [folder.name for folder in self._folders.run.iterdir() if folder.is_dir()]
         await asyncio.gather(*(self._adopt(name) for name in names))
 

@@ -41,6 +41,7 @@ class RayRuntime(Roster):
         ours = self._deployment
         assert ours.settings.ray
         ours.epoch = epoch
+        self._folders.logs.mkdir(mode=0o700, parents=True, exist_ok=True)
         await asyncio.to_thread(cluster.connect, ours.settings.ray)
         reservations = await asyncio.to_thread(cluster.reservations, ours.prefix)
         actors = await asyncio.to_thread(ray.util.list_named_actors)
