@@ -95,6 +95,19 @@ def test_bad_requests_are_refused_in_openais_shape(server, route, body, status, 
     assert words in error_of(reply, status)
 
 
+@pytest.mark.parametrize(
+    ("path", "words"),
+    [
+        ("/chat/completions", "Did you mean /v1/chat/completions?"),
+        ("/v1/v1/embeddings", "Did you mean /v1/embeddings?"),
+        ("/v1/completions/", "Did you mean /v1/completions?"),
+        ("/v1", "under /v1"),
+    ],
+)
+def test_a_wrong_base_url_is_told_the_right_one(server, path, words):
+    assert words in error_of(server.admin.post(path, json={}), 404)
+
+
 def test_a_wrong_method_is_told_every_right_one(server):
     assert server.admin.post("/admin/v1/models/chat").headers["allow"] == "GET, PUT, DELETE"
 

@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Match
 
 from stoker.api.errors import error_body, error_headers
+from stoker.gateway.routes import ROUTES
 from stoker.spec.errors import BadInput, NotFound, StokerError
 from stoker.spec.strict import MOST_MISTAKES
 
@@ -37,7 +38,7 @@ def install(app: FastAPI) -> None:
     async def framework(request: Request, error: HTTPException) -> Response:
         route = f"{request.method} {request.scope['path']}"
         if error.status_code == NotFound.status:
-            return refusal(NotFound(f"There is no route {route}."))
+            return refusal(NotFound(f"There is no route {route}.{_hint(request.scope['path'])}"))
         reply = refusal(BadInput(f"{route}: {error.detail}"))
         reply.status_code = error.status_code
         reply.headers.update(error.headers or {})
@@ -52,6 +53,15 @@ def install(app: FastAPI) -> None:
         # The exception goes on to uvicorn, which logs it and closes the connection.
         reply.headers["connection"] = "close"
         return reply
+
+
+def _hint(path: str) -> str:
+    """Most such requests come from a base URL with no /v1, or with one too many."""
+    rest = path.rstrip("/").removeprefix("/v1").removeprefix("/v1")
+    if not rest:
+        return " The OpenAI API is under /v1, as in GET /v1/models. The dashboard is at /ui."
+    meant = f"/v1{rest}"
+    return f" Did you mean {meant}?" if meant != path and meant in (*ROUTES, "/v1/models") else ""
 
 
 def _takes(request: Request, method: str) -> bool:

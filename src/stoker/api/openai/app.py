@@ -25,6 +25,7 @@ from stoker.gateway import Gateway, forms
 from stoker.gateway.exchange import Exchange
 from stoker.gateway.routes import COUNT_TOKENS, MESSAGES, ROUTES
 from stoker.spec.errors import NotFound, StokerError, Unavailable
+from stoker.spec.names import RESERVED
 from stoker.spec.settings import Settings
 
 _MODELS: Final = "/v1/models"
@@ -145,7 +146,7 @@ class OpenAIApp:
                 if handler:
                     scope["model"], scope["route"] = name, route
                     return handler
-            elif handler and route.startswith("/v1/") and not name.startswith("admin"):
+            elif handler and route.startswith("/v1/") and name.partition("/")[0] not in RESERVED:
                 unknown = handler, name, route
         if unknown:
             handler, scope["model"], scope["route"] = unknown
