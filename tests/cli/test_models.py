@@ -91,6 +91,12 @@ def test_an_engines_log_and_failure_are_shown_as_text(run, tmp_path):
     assert "Stoker keeps trying" in said[0]
 
 
+def test_an_address_that_is_down_is_reported_once_and_with_no_log_to_read(run, tmp_path):
+    file = config(tmp_path, away={"urls": ["http://127.0.0.1:1"]})
+    assert "stoker logs" not in run("apply", "-f", file, code=1).err
+    assert run("status").out.count("does not work") == 1
+
+
 def test_logs_follow_shows_what_is_written_later(server, client, tmp_path):
     later, seen = tmp_path / "later", tmp_path / "seen"
     later.write_text("first\n")

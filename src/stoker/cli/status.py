@@ -63,7 +63,7 @@ def _row(model: "ModelView") -> tuple[object, ...]:
 
 def _remarks(model: "ModelView", *, in_detail: bool) -> list[tuple[str, str | None]]:
     remarks: list[tuple[str, str | None]] = []
-    if model.step:
+    if model.step and model.step.text != model.error:
         share = f" ({(model.step.done or 0) / model.step.total:.0%})" if model.step.total else ""
         remarks.append((model.step.text + share, None))
     if model.rollout is not None:
