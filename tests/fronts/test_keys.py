@@ -32,11 +32,12 @@ STRANGERS = {
     "bearer": {"authorization": "Bearer wrong"},
     "basic": {"authorization": "Basic " + base64.b64encode(b"wrong:").decode()},
 }
+WORDS = "Let me in."
 # What any front would take as a request for the model, so that only the key stands in its way.
 BODY = {
-    **dict.fromkeys(("prompt", "input", "text", "query"), "Hi"),
+    **dict.fromkeys(("prompt", "input", "text", "query"), WORDS),
     "model": "model",
-    "messages": [{"role": "user", "content": "Hi"}],
+    "messages": [{"role": "user", "content": WORDS}],
     "max_tokens": 1,
     "max_new_tokens": 1,
     "temperature": 0,
@@ -81,6 +82,11 @@ def as_documented(pattern):
     return next((name for name in folders if pattern[:-1].startswith(name[:-3])), pattern)
 
 
+def reached(engine):
+    """The walk's requests that the engine got. The controller's probes get there too."""
+    return [request["path"] for request in engine.requests() if WORDS in request["raw"]]
+
+
 def walk(server, routes, headers):
     """Each method of each route, and its status."""
     with httpx.Client(base_url=server.url, headers=headers, timeout=60) as http:
@@ -106,7 +112,7 @@ def test_every_route_asks_for_a_key(site, routes, stranger):
         if status != 401 and (method, status) != ("HEAD", 405)
     }
     assert answered == {name for name in documented() if name.startswith("/")}
-    assert engine.state()["requests"] == 0
+    assert not reached(engine)
 
 
 def test_every_admin_route_refuses_a_client_key(site, routes):
@@ -155,7 +161,9 @@ def test_a_public_model_opens_nothing_else(site, routes):
         }
         assert served <= documented() | {"/v1/models"}
         assert [card["id"] for card in server.http.get("/v1/models").json()["data"]] == ["open"]
-        assert engine.state()["requests"] == 0
+        assert not reached(engine)
+        server.http.post("/open/v1/completions", json=BODY).raise_for_status()
+        assert reached(engine)
     finally:
         server.admin.delete("/admin/v1/models/open").raise_for_status()
         server.wait(lambda: server.http.get("/v1/models").status_code == 401)
