@@ -31,7 +31,7 @@ class UsageRelay(EventRelay):
             return block
         for event in events_in(block):
             if not event.get("choices"):
-                choice: Event = {"index": 0, "logprobs": None, "finish_reason": None}
-                choice |= {"delta": {}} if self._request.route is CHAT else {"text": ""}
+                nothing: Event = {"delta": {}} if self._request.route is CHAT else {"text": ""}
+                choice = {"index": 0, **nothing, "logprobs": None, "finish_reason": None}
                 return CHOICES.encode(event | {"choices": [choice]})
         return block
