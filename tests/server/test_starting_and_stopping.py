@@ -96,3 +96,7 @@ def test_https_serves_clients_and_commands(stoker, tmp_path):
         assert ask(http, "model", stream=True)
     status = stoker.run("status", "--json", env={"SSL_CERT_FILE": str(cert)})
     assert json.loads(status.stdout)["models"][0]["state"] == "ready"
+
+    # The connection that this leaves idle must not hold up the stop.
+    stoker.http.get("/health").raise_for_status()
+    assert stoker.stop(timeout=25) == 0

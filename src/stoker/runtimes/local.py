@@ -6,7 +6,6 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 
-from stoker.engines.resolve import resolve
 from stoker.policy import placement
 from stoker.runtimes import hardware
 from stoker.runtimes.base import Order, Room
@@ -46,6 +45,9 @@ class LocalRuntime(Roster):
     async def prepare(
         self, model: str, recipe: Recipe, progress: Progress, *, previous: Release | None = None
     ) -> Release:
+        # A restart resolves nothing, and should not wait for this import.
+        from stoker.engines.resolve import resolve
+
         node = self._node
         work = partial(
             resolve, recipe, node.hardware, node.settings, progress, previous, name=model

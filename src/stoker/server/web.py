@@ -20,6 +20,7 @@ from stoker.gateway import Gateway
 from stoker.responses.creating import Responses
 from stoker.server.premises import BACKLOG
 from stoker.server.stopping import Stop
+from stoker.server.tasks import first_of
 from stoker.spec.settings import Settings
 from stoker.store.database import Database
 
@@ -58,6 +59,18 @@ class _Uvicorn(uvicorn.Server):
         await super().startup(sockets)
         self._started()
 
+    async def drop_lingering(self) -> None:
+        """Closing TLS waits 30 s for a goodbye that an idle client never sends."""
+        while True:
+            closing = [
+                c.transport for c in self.server_state.connections if c.transport.is_closing()
+            ]
+            await asyncio.sleep(2)
+            for transport in closing:
+                with contextlib.suppress(AttributeError):  # It has closed meanwhile.
+                    if self.config.is_ssl and not transport.get_write_buffer_size():
+                        transport.abort()
+
 
 async def serve(
     app: ASGIApp,
@@ -88,7 +101,8 @@ async def serve(
         await stop.asked.wait()
         server.should_exit = True
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(stop.hurried.wait(), settings.drain_timeout)
+            async with asyncio.timeout(settings.drain_timeout):
+                await first_of(stop.hurried.wait(), server.drop_lingering())
         for connection in list(server.server_state.connections):
             connection.transport.abort()
         server.force_exit = True
