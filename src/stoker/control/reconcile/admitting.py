@@ -39,8 +39,9 @@ class Admitting:
         if replica.endpoint is None:
             return False
         parts, release = self._parts, fleet.releases[replica.release]
+        own = bool(fleet.models[replica.model].spec.routes)
         prober = Prober(
-            parts.settings, parts.runtime, replica.id, replica.endpoint, release.release
+            parts.settings, parts.runtime, replica.id, replica.endpoint, release.release, own
         )
         waking = replica.detail == WAKING
         # Behind a command or an address, the engine may change while the release does not.

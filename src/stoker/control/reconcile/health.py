@@ -52,7 +52,8 @@ class Health:
         if replica.endpoint is None:
             return
         parts, release = self._parts, fleet.release_of(replica)
-        prober = Prober(parts.settings, parts.runtime, replica.id, replica.endpoint, release)
+        own = bool(fleet.models[replica.model].spec.routes)
+        prober = Prober(parts.settings, parts.runtime, replica.id, replica.endpoint, release, own)
         outcome = parts.jobs.poll(("examine", replica.id, pulse.felt), prober.examine)
         pulse.examining = outcome is None or outcome.error is not None
         if outcome is None:

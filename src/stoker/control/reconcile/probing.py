@@ -30,6 +30,7 @@ class Prober:
     replica: str
     endpoint: Endpoint
     release: Release
+    own_routes: bool = False
 
     async def await_start(self) -> None:
         """Return once a probe has passed. Raises EngineError if none will."""
@@ -81,7 +82,7 @@ class Prober:
         raise EngineError(f"It made no progress for {self.settings.stuck_timeout:g} s. {cause}")
 
     async def probe(self, timeout: float) -> None:
-        await calls.probe(self.endpoint, self.release, timeout=timeout)
+        await calls.probe(self.endpoint, self.release, timeout=timeout, own_routes=self.own_routes)
 
     async def _computed(self, before: float | None, seconds: float) -> bool:
         after = None if before is None else await self.runtime.cpu_seconds(self.replica)
