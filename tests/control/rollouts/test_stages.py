@@ -155,7 +155,7 @@ def test_old_release_scales_during_a_rollout_but_never_to_zero(model):
     model.new.set(start_delay=600)
     model.serve(replicas={"min": 0, "max": 2, "target": 1, "idle": 0.5}).ask()
     id = model.begin()
-    model.wait(model.new.engines)
+    model.wait(lambda: model.states == ["ready", "starting"])
     with model.load(pause=0):
         model.wait(lambda: len(model.ready) == 2)
     model.wait(lambda: model.view["wanted"] == 0 and len(model.states) == 2)
