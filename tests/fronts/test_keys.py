@@ -162,7 +162,7 @@ def test_a_public_model_opens_nothing_else(site, routes):
         assert served <= documented() | {"/v1/models"}
         assert [card["id"] for card in server.http.get("/v1/models").json()["data"]] == ["open"]
         assert not reached(engine)
-        server.http.post("/open/v1/completions", json=BODY).raise_for_status()
+        server.http.post("/open/v1/completions", json={"prompt": WORDS}).raise_for_status()
         assert reached(engine)
     finally:
         server.admin.delete("/admin/v1/models/open").raise_for_status()
