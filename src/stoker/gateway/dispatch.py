@@ -95,6 +95,7 @@ class Dispatcher:
         )
         self._lanes.setdefault(model, {})[lane] = None
         model.queued += 1
+        model.waiting += not call.batch
         try:
             for other in displaced:
                 self._refuse(other, self._queue.full())
@@ -105,6 +106,7 @@ class Dispatcher:
             return await waiter.seated
         finally:
             model.queued -= 1
+            model.waiting -= not call.batch
             self._queue.remove(self._tickets.pop(waiter))
 
     def release(self, request: Request) -> None:

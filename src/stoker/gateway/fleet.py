@@ -107,6 +107,8 @@ class Model:
         self.only: Replica | None = None
         self.budget = RetryBudget()
         self.running = self.queued = self.requests = 0
+        # Those of `queued` that are not a batch's rows, for which waiting is normal.
+        self.waiting = 0
         self.last_interactive = -math.inf
         # By release. None has the requests that reached no engine.
         self.figures: dict[int | None, Figures] = {None: Figures()}

@@ -44,8 +44,8 @@ class Traffic:
         for name, model in self._fleet.models.items():
             if any(added := self._added(model, before)):
                 step.added[name] = added
-            if model.running or model.queued:
-                step.open[name] = model.running, model.queued
+            if model.running or model.waiting:
+                step.open[name] = model.running, model.waiting
         self._steps.append(step)
 
     def points(self, model: str | None) -> list[TrafficPoint]:

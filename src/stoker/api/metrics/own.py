@@ -40,7 +40,7 @@ _HISTOGRAMS: Final[dict[str, tuple[str, Callable[[Figures], Histogram]]]] = {
 }
 _MODEL_GAUGES: Final[dict[str, tuple[str, Callable[[Model], int]]]] = {
     "requests_running": ("Requests that hold a slot on a replica", lambda model: model.running),
-    "requests_queued": ("Requests that wait for a slot", lambda model: model.queued),
+    "requests_queued": ("Requests that wait, but for batch rows", lambda model: model.waiting),
     "replicas_ready": ("Replicas that take clients' requests", lambda model: model.healthy),
     "replicas_min": ("The least that should run", lambda model: model.entry.min_replicas),
 }

@@ -18,7 +18,10 @@ export const session = {
 export async function request(path, { method = "GET", body, signal, key = session.key } = {}) {
   const reply = await fetch(new URL(path, ROOT), {
     method,
-    headers: { authorization: `Bearer ${key}`, ...(body && { "content-type": "application/json" }) },
+    headers: {
+      authorization: `Bearer ${key}`,
+      ...(body && { "content-type": "application/json" }),
+    },
     body: body && JSON.stringify(body),
     signal: signal ?? AbortSignal.timeout(PATIENCE),
     cache: "no-store",
@@ -54,7 +57,7 @@ export function admin(route, name) {
 export async function* eventsOf(reply) {
   const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
-  for (let part; !(part = await reader.read()).done; ) {
+  for (let part; !(part = await reader.read()).done;) {
     const lines = (rest + part.value).split("\n");
     rest = lines.pop();
     for (const line of lines.filter((each) => each.startsWith("data:"))) {

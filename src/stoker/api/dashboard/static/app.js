@@ -26,7 +26,9 @@ const PAGES = [
   ["playground", "Playground", playground],
 ];
 
-const [main, nav, stale, signOut] = ["main", "nav", "#stale", "#sign-out"].map((each) => document.querySelector(each));
+const [main, nav, stale, signOut] = ["main", "nav", "#stale", "#sign-out"].map((each) =>
+  document.querySelector(each),
+);
 let visit = new AbortController();
 
 function open(complaint) {
@@ -44,11 +46,26 @@ function open(complaint) {
   const [, wanted, ...rest] = location.hash.split("/");
   const name = decoded(rest.join("/"));
   const [current, title, page] = PAGES.find(([id]) => id === wanted) ?? PAGES[0];
-  show(nav, PAGES.map(([id, text], index) =>
-    h("a", { href: `#/${id}`, "aria-current": id === current && "page", "aria-keyshortcuts": index + 1 }, text)));
+  show(
+    nav,
+    PAGES.map(([id, text], index) =>
+      h(
+        "a",
+        {
+          href: `#/${id}`,
+          "aria-current": id === current && "page",
+          "aria-keyshortcuts": index + 1,
+        },
+        text,
+      ),
+    ),
+  );
   document.title = `${name || title} · Stoker`;
   main.focus({ preventScroll: true });
-  keepFresh(page(root, name, () => news.dispatchEvent(new Event("changed")), visit.signal), visit.signal);
+  keepFresh(
+    page(root, name, () => news.dispatchEvent(new Event("changed")), visit.signal),
+    visit.signal,
+  );
 }
 
 /** One refresh at a time, so that an older answer never replaces a newer one. */

@@ -6,19 +6,62 @@ const LEAST_SPAN = 60;
 
 // `least` is the lowest that the axis may end at. A series is its field, its name and its tone.
 const CHARTS = [
-  { title: "Requests per second", format: short, least: 1, series: [["requests", "all", "first"], ["errors", "failed", "error"]] },
-  { title: "Tokens per second", format: short, least: 10, series: [["completion_tokens", "out", "first"], ["prompt_tokens", "in", "busy"]] },
-  { title: "Time to first token", format: duration, least: 0.05, series: [["first_token_p50", "p50", "first"], ["first_token_p95", "p95", "busy"]] },
-  { title: "Queue", format: short, least: 4, series: [["queued", "waiting", "first"], ["running", "running", "busy"]] },
-  { title: "Cache hits", format: percent, least: 1, series: [["cached", "of prompt tokens", "first"]] },
+  {
+    title: "Requests per second",
+    format: short,
+    least: 1,
+    series: [
+      ["requests", "all", "first"],
+      ["errors", "failed", "error"],
+    ],
+  },
+  {
+    title: "Tokens per second",
+    format: short,
+    least: 10,
+    series: [
+      ["completion_tokens", "out", "first"],
+      ["prompt_tokens", "in", "second"],
+    ],
+  },
+  {
+    title: "Time to first token",
+    format: duration,
+    least: 0.05,
+    series: [
+      ["first_token_p50", "p50", "first"],
+      ["first_token_p95", "p95", "second"],
+    ],
+  },
+  {
+    title: "Queue",
+    format: short,
+    least: 4,
+    series: [
+      ["queued", "waiting", "first"],
+      ["running", "running", "second"],
+    ],
+  },
+  {
+    title: "Cache hits",
+    format: percent,
+    least: 1,
+    series: [["cached", "of prompt tokens", "first"]],
+  },
 ];
 
-export const charts = (points) => h("div.charts", CHARTS.map((each) => chart(each, points)));
+export const charts = (points) =>
+  h(
+    "div.charts",
+    CHARTS.map((each) => chart(each, points)),
+  );
 
 function chart({ title, format, least, series }, points) {
   const last = points.at(-1);
   const span = Math.max(LEAST_SPAN, last ? last.time - points[0].time : 0);
-  const top = roundUp(Math.max(least, ...series.flatMap(([name]) => points.map((point) => point[name]))));
+  const top = roundUp(
+    Math.max(least, ...series.flatMap(([name]) => points.map((point) => point[name]))),
+  );
   const place = (point, name) => [
     (span - (last.time - point.time)).toFixed(1),
     (HEIGHT * (1 - point[name] / top)).toFixed(1),
@@ -32,10 +75,20 @@ function chart({ title, format, least, series }, points) {
     ];
   });
   const rules = [0, HEIGHT / 2, HEIGHT].map((y) => `M0,${y}H${span}`).join("");
-  const frame = { viewBox: `0 0 ${span} ${HEIGHT}`, preserveAspectRatio: "none", "aria-hidden": "true" };
-  return h("figure.card.chart",
+  const frame = {
+    viewBox: `0 0 ${span} ${HEIGHT}`,
+    preserveAspectRatio: "none",
+    "aria-hidden": "true",
+  };
+  return h(
+    "figure.card.chart",
     h("figcaption", title),
-    h("div.row", series.map(([name, text, tone]) => h(`span.${tone}`, h("b", format(last?.[name])), h("small", text)))),
+    h(
+      "div.row",
+      series.map(([name, text, tone]) =>
+        h(`span.${tone}`, h("b", format(last?.[name])), h("small", text)),
+      ),
+    ),
     h("small", format(top)),
     h("svg", frame, h("path.rule", { d: rules }), drawn),
     h("small", h("span", `${duration(span)} ago`), h("span", "now")),

@@ -3,7 +3,8 @@
 const SVG = new Set(["svg", "path"]);
 const HANDLERS = ["onclick", "onchange"];
 
-const present = (children) => children.flat(Infinity).filter((c) => c != null && c !== false && c !== "");
+const present = (children) =>
+  children.flat(Infinity).filter((c) => c != null && c !== false && c !== "");
 const nodes = (children) => present(children).map((c) => (c instanceof Node ? c : new Text(c)));
 
 /** `h("a.name", { href }, "text")`. The attributes may be left out. */
@@ -16,7 +17,8 @@ export function h(selector, ...children) {
   const attributes = children[0]?.constructor === Object ? children.shift() : {};
   for (const [name, value] of Object.entries(attributes)) {
     if (name.startsWith("on")) element[name] = value;
-    else if (value != null && value !== false) element.setAttribute(name, value === true ? "" : value);
+    else if (value != null && value !== false)
+      element.setAttribute(name, value === true ? "" : value);
   }
   element.append(...nodes(children));
   return element;

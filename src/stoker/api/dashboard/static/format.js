@@ -5,7 +5,8 @@ export const whole = (number) => number.toLocaleString("en");
 export const short = (number) => (number == null ? NONE : SHORT.format(Number(number.toFixed(2))));
 export const percent = (part) => (part == null ? NONE : `${Math.round(part * 100)}%`);
 export const count = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
-export const value = (any) => (any == null ? NONE : typeof any === "string" ? any : JSON.stringify(any));
+export const value = (any) =>
+  any == null ? NONE : typeof any === "string" ? any : JSON.stringify(any);
 export const now = () => Date.now() / 1000;
 
 export function duration(seconds) {

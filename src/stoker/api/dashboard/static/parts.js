@@ -4,7 +4,15 @@ import { h } from "./dom.js";
 
 const TONES = {
   good: ["ready", "promoted", "passed", "completed", "current"],
-  busy: ["preparing", "starting", "running", "validating", "in_progress", "finalizing", "candidate"],
+  busy: [
+    "preparing",
+    "starting",
+    "running",
+    "validating",
+    "in_progress",
+    "finalizing",
+    "candidate",
+  ],
   warning: ["warning", "draining", "stopping", "deleting", "cancelling", "expired"],
   error: ["error", "failed", "rejected"],
 };
@@ -18,14 +26,27 @@ export const card = (title, ...children) => h("section.card.stack", h("h2", titl
 export const field = (text, control, hint) => h("label", text, control, hint && h("small", hint));
 export const pageOf = (page, name) => `#/${page}/${encodeURIComponent(name)}`;
 export const modelLink = (name) => h("a.name", { href: pageOf("models", name) }, name);
-export const progress = (value, max, label) => h("progress", { value, max: max || 1, "aria-label": label });
+export const progress = (value, max, label) =>
+  h("progress", { value, max: max || 1, "aria-label": label });
 
 /** Each column is its heading, a function from a row to its cell, and perhaps a class. */
 export function table(rows, columns, empty) {
   if (!rows.length) return empty && h("p.faint", empty);
-  const headings = columns.map(([heading, , kind]) => h("th", { scope: "col", class: kind }, heading));
+  const headings = columns.map(([heading, , kind]) =>
+    h("th", { scope: "col", class: kind }, heading),
+  );
   const cells = (row) => columns.map(([, cell, kind]) => h("td", { class: kind }, cell(row)));
-  return h("div.scroll", h("table", h("thead", h("tr", headings)), h("tbody", rows.map((row) => h("tr", cells(row))))));
+  return h(
+    "div.scroll",
+    h(
+      "table",
+      h("thead", h("tr", headings)),
+      h(
+        "tbody",
+        rows.map((row) => h("tr", cells(row))),
+      ),
+    ),
+  );
 }
 
 /** Each choice is its value and its text. */

@@ -6,15 +6,45 @@ import { field, options } from "./parts.js";
 export function playground(root, name, _, leaving) {
   const model = h("select", { required: true });
   const system = h("textarea", { rows: 4 });
-  const temperature = h("input", { type: "number", min: 0, max: 2, step: "any", value: 0.7, required: true });
+  const temperature = h("input", {
+    type: "number",
+    min: 0,
+    max: 2,
+    step: "any",
+    value: 0.7,
+    required: true,
+  });
   const limit = h("input", { type: "number", min: 1, value: 256, required: true });
-  const prompt = h("textarea", { rows: 3, required: true, "aria-label": "Message", placeholder: "Enter sends. Shift+Enter begins a new line.", onkeydown });
+  const prompt = h("textarea", {
+    rows: 3,
+    required: true,
+    "aria-label": "Message",
+    placeholder: "Enter sends. Shift+Enter begins a new line.",
+    onkeydown,
+  });
   const turns = h("div.turns.stack", { tabindex: 0, role: "log", "aria-label": "Conversation" });
-  const stop = h("button", { type: "button", disabled: true, onclick: () => running?.abort() }, "Stop");
+  const stop = h(
+    "button",
+    { type: "button", disabled: true, onclick: () => running?.abort() },
+    "Stop",
+  );
   const send = h("button.primary", "Send");
-  const form = h("form.playground", { onsubmit },
-    h("div.card.stack", turns, prompt, h("div.row.end", h("button.quiet", { type: "button", onclick: clear }, "Clear"), stop, send)),
-    h("div.card.stack", field("Model", model), field("System prompt", system), field("Temperature", temperature), field("Most tokens", limit)),
+  const form = h(
+    "form.playground",
+    { onsubmit },
+    h(
+      "div.card.stack",
+      turns,
+      prompt,
+      h("div.row.end", h("button.quiet", { type: "button", onclick: clear }, "Clear"), stop, send),
+    ),
+    h(
+      "div.card.stack",
+      field("Model", model),
+      field("System prompt", system),
+      field("Temperature", temperature),
+      field("Most tokens", limit),
+    ),
   );
   root.append(h("h1", "Playground"), form);
   leaving.addEventListener("abort", () => running?.abort());
@@ -46,7 +76,12 @@ export function playground(root, name, _, leaving) {
     const [path, input] = chats.get(model.value)
       ? ["v1/chat/completions", { messages: [...preface, ...conversation, asked] }]
       : ["v1/completions", { prompt: asked.content }];
-    const body = { model: model.value, ...input, temperature: temperature.valueAsNumber, max_tokens: limit.valueAsNumber };
+    const body = {
+      model: model.value,
+      ...input,
+      temperature: temperature.valueAsNumber,
+      max_tokens: limit.valueAsNumber,
+    };
     prompt.value = "";
     turns.append(h("div.turn.user", h("p", asked.content)));
     running = new AbortController();
@@ -59,15 +94,28 @@ export function playground(root, name, _, leaving) {
 
   return async (models) => {
     const able = models.filter((each) => ["generate", "unknown", null].includes(each.task));
-    chats = new Map(able.flatMap((each) => [each, ...each.adapters].map((called) => [called.name, each.chats])));
+    chats = new Map(
+      able.flatMap((each) => [each, ...each.adapters].map((called) => [called.name, each.chats])),
+    );
     const preferred = name || able.find((each) => each.state === "ready")?.name;
-    show(model, options([...chats.keys()].map((each) => [each, each]), model.value || preferred));
+    show(
+      model,
+      options(
+        [...chats.keys()].map((each) => [each, each]),
+        model.value || preferred,
+      ),
+    );
   };
 }
 
 /** Stream one answer into the conversation, and give its text. */
 async function answer(turns, path, body, signal) {
-  const [reasoning, text, complaint, facts] = [h("p.faint"), h("p"), h("p.complaint"), h("small", "Waiting…")];
+  const [reasoning, text, complaint, facts] = [
+    h("p.faint"),
+    h("p"),
+    h("p.complaint"),
+    h("small", "Waiting…"),
+  ];
   const turn = h("div.turn.assistant", { "aria-busy": "true" }, reasoning, text, complaint, facts);
   turns.append(turn);
   turns.scrollTop = turns.scrollHeight;
@@ -89,7 +137,12 @@ async function answer(turns, path, body, signal) {
     }
     const size = tokens ? `${count(tokens, "token")}, ${short(tokens / elapsed())} a second` : null;
     const marks = ["x-stoker-replica", "x-request-id"].map((header) => reply.headers.get(header));
-    following(turns, () => show(facts, [`First token in ${duration(first)}`, size, ...marks].filter(Boolean).join(" · ")));
+    following(turns, () =>
+      show(
+        facts,
+        [`First token in ${duration(first)}`, size, ...marks].filter(Boolean).join(" · "),
+      ),
+    );
   } catch (error) {
     show(facts, signal.aborted && "Stopped");
     show(complaint, !signal.aborted && error.message);

@@ -10,10 +10,16 @@ const EARLIER = 10;
 export function rolloutCards(rollouts) {
   const [latest, ...earlier] = rollouts.toReversed();
   if (!latest) return null;
-  const heading = h("div.title", h("h2", title(latest)), latest.ended == null && cancelRolloutButton(latest));
+  const heading = h(
+    "div.title",
+    h("h2", title(latest)),
+    latest.ended == null && cancelRolloutButton(latest),
+  );
   return [
     h("section.card.stack", { "aria-label": "Latest rollout" }, heading, report(latest)),
-    earlier.slice(0, EARLIER).map((each) => h("details.card", h("summary", title(each)), h("div.stack", report(each)))),
+    earlier
+      .slice(0, EARLIER)
+      .map((each) => h("details.card", h("summary", title(each)), h("div.stack", report(each)))),
   ];
 }
 
@@ -28,7 +34,13 @@ function report(rollout) {
   return [
     h("ol.stages", stages(rollout)),
     step && h("p", step.text, step.total ? progress(step.done ?? 0, step.total, step.text) : null),
-    rollout.ended == null && share > 0 && h("p", `The new release has ${percent(share)} of the traffic.`, progress(share, 1, "Traffic")),
+    rollout.ended == null &&
+      share > 0 &&
+      h(
+        "p",
+        `The new release has ${percent(share)} of the traffic.`,
+        progress(share, 1, "Traffic"),
+      ),
     rollout.reasons.map((reason) => h("p.complaint", reason)),
     rollout.overridden.map((verdict) => h("p.complaint", `Overridden by force: ${verdict}`)),
     rollout.notes.map((note) => h("p.faint", note)),
@@ -38,14 +50,30 @@ function report(rollout) {
       ["Result", (check) => badge(check.result)],
       ["Detail", (check) => check.detail, "prose"],
     ]),
-    packages.length > 0 && h("details", h("summary", `${count(packages.length, "package")} changed`), differences(packages, "Package")),
+    packages.length > 0 &&
+      h(
+        "details",
+        h("summary", `${count(packages.length, "package")} changed`),
+        differences(packages, "Package"),
+      ),
   ];
 }
 
 function stages(rollout) {
+  const cutShort =
+    rollout.state === "cancelled" ? ["warning", "stopped after"] : ["error", "failed after"];
   const begun = rollout.stages.map(({ stage, started, ended, failed, summary }) => {
-    const [tone, word] = failed ? ["error", "failed after"] : ended == null ? ["busy", "running for"] : [stage === "undo" ? "warning" : "good", "done in"];
-    return h(`li.${tone}`, h("h3", stage), h("small", `${word} ${duration((ended ?? now()) - started)}`), h("small", summary));
+    const [tone, word] = failed
+      ? cutShort
+      : ended == null
+        ? ["busy", "running for"]
+        : [stage === "undo" ? "warning" : "good", "done in"];
+    return h(
+      `li.${tone}`,
+      h("h3", stage),
+      h("small", `${word} ${duration((ended ?? now()) - started)}`),
+      h("small", summary),
+    );
   });
   const at = STAGES.indexOf(rollout.stage);
   const end = rollout.check_only ? STAGES.indexOf("check") + 1 : STAGES.length;

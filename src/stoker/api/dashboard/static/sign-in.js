@@ -18,13 +18,20 @@ export function signIn(root, why, done) {
     session.begin(key);
     done();
   }
-  root.append(h("form.card.stack.sign-in", { onsubmit },
-    h("h1", "Sign in"),
-    h("input", { autocomplete: "username", value: "admin", hidden: true }),
-    field("Admin key", input),
-    h("small", "The first one is in the file admin.key, in Stoker's home. This tab keeps it until it is closed."),
-    complaint,
-    h("button.primary", "Sign in"),
-  ));
+  root.append(
+    h(
+      "form.card.stack.sign-in",
+      { onsubmit },
+      h("h1", "Sign in"),
+      h("input", { autocomplete: "username", value: "admin", hidden: true }),
+      field("Admin key", input),
+      h(
+        "small",
+        "The first one is in the file admin.key, in Stoker's home. This tab keeps it until it is closed.",
+      ),
+      complaint,
+      h("button.primary", "Sign in"),
+    ),
+  );
   input.focus();
 }
