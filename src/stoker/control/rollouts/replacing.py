@@ -6,7 +6,7 @@ from stoker.spec.plan import Target
 from stoker.store import replicas
 
 # The room that these hold can be had at no cost to any client.
-_YIELDING = ReplicaState.WARM, ReplicaState.STOPPING
+_YIELDING = ReplicaState.WARM, ReplicaState.DRAINING, ReplicaState.STOPPING
 
 
 async def must_stop(run: Run, leaving: int, coming: int) -> int:
