@@ -224,6 +224,7 @@ def test_a_rollout_blocks_a_second_and_can_be_cancelled(run, client, weights, tm
     assert "no rollout" in run("upgrade", "m", "--cancel", code=1).err
     rollout = client.upgrade("m", engine=str(FakeVllm(tmp_path / "slow", start_delay=600)))
     assert "in the middle of rollout" in run("upgrade", "m", "--", "--seed", "2", code=1).err
+    until(lambda: "m: [2/5 start]" in run("status", "m").out)
     assert "was cancelled" in run("upgrade", "m", "--cancel").out
     assert not client.wait_for_rollout(rollout.id).ok
     assert client.model("m").release == first

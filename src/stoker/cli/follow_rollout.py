@@ -51,10 +51,13 @@ class RolloutDisplay:
         if rollout.ended is not None:
             self._stages.forget(rollout.model)
         elif step := rollout.step:
-            text = f"[{_TITLES[rollout.stage]}] {step.text}"
-            self._stages.recount(rollout.model, Step(text, step.done, step.total))
+            self._stages.recount(rollout.model, Step(position(rollout), step.done, step.total))
         elif rollout.stage is Stage.PREPARE and time.monotonic() > self._began + _SILENCE:
             self._stages.recount(rollout.model, Step("Waiting for the controller"))
+
+
+def position(rollout: RolloutView) -> str:
+    return f"[{_TITLES[rollout.stage]}] {rollout.step.text if rollout.step else ''}".rstrip()
 
 
 def verdict(rollout: RolloutView) -> str:

@@ -85,6 +85,10 @@ def _remarks(model: "ModelView", *, in_detail: bool) -> list[tuple[str, str | No
 
 
 def _show_detail(client: "Client", model: "ModelView") -> None:
+    if model.rollout is not None:
+        from stoker.cli.follow_rollout import position
+
+        say(f"{model.name}: {position(client.rollout(model.rollout))}")
     if model.replicas:
         say()
         show_table(
