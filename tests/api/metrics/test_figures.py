@@ -152,7 +152,9 @@ def test_real_vllm_has_every_figure_that_grafana_and_the_alerts_ask_for(real):
     grown = growth(real)
     prompt = "The quick brown fox jumps over the lazy dog. " * 40
     usages = [ask(real, "chat", prompt=prompt).json()["usage"] for _ in range(2)]
-    cached = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
+    cached = sum(
+        (each.get("prompt_tokens_details") or {}).get("cached_tokens", 0) for each in usages
+    )
     assert grown("stoker_cached_tokens_total", model="chat") == cached > 0
 
     labels = {"model": "chat", "replica": real.replicas("chat")[0]["id"]}

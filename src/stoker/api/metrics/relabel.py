@@ -13,7 +13,7 @@ from prometheus_client.core import Metric
 
 from stoker.spec.renames import METRICS
 
-# For each replica. vLLM has about 600 for each of its data-parallel ranks.
+# For each replica. vLLM has some hundreds for each of its data-parallel ranks.
 MOST_SAMPLES: Final = 5000
 _LONGEST_LINE: Final = 4096
 

@@ -5,6 +5,7 @@ const HEIGHT = 100;
 const LEAST_SPAN = 60;
 
 // `least` is the lowest that the axis may end at. A series is its field, its name and its tone.
+// A plain one is only a figure, as its line would flatten the others.
 const CHARTS = [
   {
     title: "Requests per second",
@@ -21,7 +22,7 @@ const CHARTS = [
     least: 10,
     series: [
       ["completion_tokens", "out", "first"],
-      ["prompt_tokens", "in", "second"],
+      ["prompt_tokens", "in", "plain"],
     ],
   },
   {
@@ -57,16 +58,17 @@ export const charts = (points) =>
   );
 
 function chart({ title, format, least, series }, points) {
+  const lines = series.filter(([, , tone]) => tone !== "plain");
   const last = points.at(-1);
   const span = Math.max(LEAST_SPAN, last ? last.time - points[0].time : 0);
   const top = roundUp(
-    Math.max(least, ...series.flatMap(([name]) => points.map((point) => point[name]))),
+    Math.max(least, ...lines.flatMap(([name]) => points.map((point) => point[name]))),
   );
   const place = (point, name) => [
     (span - (last.time - point.time)).toFixed(1),
     (HEIGHT * (1 - point[name] / top)).toFixed(1),
   ];
-  const drawn = series.toReversed().map(([name, , tone]) => {
+  const drawn = lines.toReversed().map(([name, , tone]) => {
     const runs = unbroken(points, name).map((run) => run.map((point) => place(point, name)));
     const areas = runs.map((run) => `M${run[0][0]},${HEIGHT}L${run.join("L")}V${HEIGHT}Z`);
     return [
