@@ -97,6 +97,19 @@ def test_two_busy_models_that_do_not_fit_together_take_turns(named):
     assert float(ready["message"].split()[-2]) < ready["time"] - ordered["time"] - 1
 
 
+def test_models_get_room_in_the_order_in_which_they_asked(named):
+    models = [named(name).deploy(replicas=ON_DEMAND, resources=share(0.6)) for name in "zyxw"]
+    models[0].ask()
+    answered, asked = [], []
+    for model in models[1:]:
+        asked += model.ask_later()
+        asked[-1].add_done_callback(lambda _, name=model.name: answered.append(name))
+        model.wait(lambda m=model: "Waiting for" in str(m.view) or m.name in answered)
+    model.wait(lambda: len(answered) == 3, 120)
+    assert all(each.result() for each in asked)
+    assert answered == list("yxw")
+
+
 def test_a_model_that_other_minimums_leave_no_room_for_says_so_until_they_do(named):
     first = named("first").deploy(resources=share(0.6))
     second = named("second").deploy(resources=share(0.6))

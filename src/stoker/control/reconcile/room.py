@@ -1,6 +1,6 @@
 """Phase: when a replica waits for room, take some from the models that need it least."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from stoker.control.reconcile.converging import least_missed, retire
@@ -29,7 +29,8 @@ class MakingRoom:
 
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
-        self._since: dict[str, float] = {}
+        # When each model began to wait, and how many replicas it had then.
+        self._since: dict[str, tuple[float, int]] = {}
         self._parked: dict[str, _Parked] = {}
         # The models that may start no replica, while room is being made for another.
         self.held: set[str] = set()
@@ -39,16 +40,15 @@ class MakingRoom:
     async def run(
         self, fleet: Fleet, scalers: Mapping[str, Scaler], start_seconds: Mapping[str, float]
     ) -> None:
-        was_held, self.held, self.crowded = self.held, set(), {}
+        self.held, self.crowded = set(), {}
         self._keep_parked(fleet)
         waiting = await self._waiting(fleet)
-        kept = {name: since for name, since in self._since.items() if name in was_held}
-        self._since = kept | {name: self._since.get(name, fleet.now) for name in waiting}
+        self._queue(fleet, waiting)
         if not waiting:
             return
         tenants = _tenants(fleet, scalers, start_seconds)
         leaving = [replica.id for replica in fleet.each(_R.DRAINING, _R.STOPPING)]
-        claims = [Claim(name, self._since[name], _is_short(fleet, name)) for name in waiting]
+        claims = [Claim(name, self._since[name][0], _is_short(fleet, name)) for name in waiting]
         for claim in in_turn(claims):
             replica = waiting[claim.model][0]
             if not await self._fits(fleet, replica, leaving):
@@ -66,6 +66,16 @@ class MakingRoom:
                     retire(fleet, victim, reason)
             self._reserve(fleet, claim.model, waiting)
             return
+
+    def _queue(self, fleet: Fleet, waiting: Collection[str]) -> None:
+        """A model keeps its place while its replica is withdrawn and ordered again."""
+        for name, (_, placed) in list(self._since.items()):
+            model = fleet.models.get(name)
+            wants = name in waiting or (model and model.wanted > placed)
+            if not wants or _placed(fleet, name) != placed:
+                del self._since[name]
+        for name in waiting:
+            self._since.setdefault(name, (fleet.now, _placed(fleet, name)))
 
     async def _waiting(self, fleet: Fleet) -> dict[str, list[ReplicaRow]]:
         """The replicas that are pending for want of room, by model."""
