@@ -30,6 +30,8 @@ def test_replicas_are_a_number_bounds_or_a_mapping(written, bounds):
 @pytest.mark.parametrize(
     ("fields", "said"),
     [
+        ({"source": "https://huggingface.co/org/m/tree/main"}, "Give its id, org/m"),
+        ({"source": "http://127.0.0.1:9000/v1"}, "goes in `urls`"),
         ({"command": ["x"]}, "it has `source` and `command`"),
         ({"source": None}, "it has none"),
         ({"source": " "}, "source: This is empty"),

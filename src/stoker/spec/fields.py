@@ -28,6 +28,15 @@ def _text(text: str) -> str:
     return _word(text.strip())
 
 
+def _source(source: str) -> str:
+    source = _text(source)
+    if page := re.match(r"https?://(?:huggingface\.co|hf\.co)/([^/?#]+/[^/?#]+)", source):
+        raise BadInput(f"This is a model's web page. Give its id, {page[1]}.")
+    if source.startswith(("http://", "https://")):
+        raise BadInput("Expected a Hub id or a folder. A server that is running goes in `urls`.")
+    return source
+
+
 def _variable(name: str) -> str:
     # The value is not shown: people paste the secret itself here.
     if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
@@ -109,6 +118,7 @@ OneOrMore = BeforeValidator(_listed)
 
 Name = Annotated[str, checked(check_name)]
 Text = Annotated[str, checked(_text)]
+Source = Annotated[str, checked(_source)]
 Word = Annotated[str, checked(_word)]
 Variable = Annotated[str, checked(_variable)]
 Route = Annotated[str, checked(_route)]
