@@ -18,6 +18,7 @@ from stoker.control.logs import Logs
 from stoker.control.operations import Operations
 from stoker.gateway import Gateway
 from stoker.responses.creating import Responses
+from stoker.server.joining import JoiningProtocol
 from stoker.server.premises import BACKLOG
 from stoker.server.stopping import Stop
 from stoker.server.tasks import first_of
@@ -82,7 +83,7 @@ async def serve(
     """Serve until asked to stop, then let open requests finish."""
     config = uvicorn.Config(
         app,
-        http="httptools",
+        http=JoiningProtocol,
         ws="none",
         interface="asgi3",
         lifespan="off",
