@@ -17,8 +17,6 @@ from tests.support.server import MARKER, Stoker
 # The cache holds about ten of the documents.
 DOCUMENTS, QUESTIONS, DOCUMENT_WORDS = 24, 4, 400
 CACHE = {"num-gpu-blocks-override": 48, "block-size": 128}
-# Flags that only a server has, each with a value or without.
-SERVER_FLAGS = {"--uds": 1, "--middleware": 1, "--enable-prompt-tokens-details": 0}
 
 
 def workloads():
@@ -65,10 +63,8 @@ def as_run_batch(process):
     command, env = process.cmdline(), process.environ()
     at = command.index("serve")
     command[at : at + 1] = ["run-batch", "--model"]
-    for flag, values in SERVER_FLAGS.items():
-        if flag in command:
-            at = command.index(flag)
-            del command[at : at + 1 + values]
+    at = command.index("--uds")
+    del command[at : at + 2]
     del env[MARKER]
     return command, env, process.cpu_affinity()
 
