@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from stoker.batch.rows import RowReader
 from stoker.batch.spool import Spool
 from stoker.spec.batches import BatchOptions
+from stoker.spec.errors import BadInput
 from stoker.spec.settings import Settings
 from tests.batch.support import CHAT, jsonl, line
 
@@ -169,3 +170,21 @@ def test_any_text_survives_any_way_of_saving_it(prompts, encoding, newline, arra
 def test_a_damaged_file_gives_rows_or_problems_and_never_a_crash(data, place, junk, cut):
     problems, rows = read(data[:place] + junk + data[place + cut :])
     assert problems or rows
+
+
+@pytest.mark.parametrize(
+    ("record", "cause"),
+    [
+        (json.dumps({"prompt": "a", "score": float("nan")}), "JSON has no NaN"),
+        (json.dumps({"prompt": "🙂", "scores": [float("-inf")]}), "JSON has no -Infinity"),
+        (json.dumps({"prompt": "cut \ud83d"}), "ud83d is half of a character"),
+        (json.dumps({"prompt": "\ude42 cut"}), "ude42 is half of a character"),
+        (json.dumps({"prompt": "a path, \\ud83d"})[:-1], "not valid JSON"),
+        ("id,prompt", "this begins 'id,prompt'"),
+        ('{"Prompt": null}', "`Prompt` is null"),
+        ('{"model": "chat", "prompt": "a"}', "no model in a `body`"),
+    ],
+)
+def test_a_refusal_names_its_cause(record, cause):
+    with pytest.raises(BadInput, match=cause):
+        RowReader(None, BatchOptions(), None, SETTINGS.max_depth).read(record, 0)

@@ -1,5 +1,6 @@
 """Turns one record, an OpenAI batch line or a plain row, into a request."""
 
+import re
 from typing import Any, Final, NamedTuple
 
 import msgspec
@@ -17,6 +18,9 @@ _RESULT_KEYS: Final = ("response", "error", "output_text")
 _PREAMBLE: Final = ("model", "cache_salt", "tools", "instructions")
 _NOT_FOR_BATCHES: Final = ("stream", "stream_options", "background")
 _SPELLINGS: Final = {path.removeprefix("/v1/"): path for path in PROMPT_FIELDS}
+# Python's `json` writes both of these, and a JSON parser takes neither.
+_NOT_A_NUMBER: Final = re.compile(r"[:,\[] ?(NaN|-?Infinity)[,\]}]")
+_PIECES: Final = re.compile(r"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f]\w\w)", re.IGNORECASE)
 
 
 class Row(NamedTuple):
@@ -61,13 +65,8 @@ class RowReader:
         except UnicodeError:
             message = "The row holds bytes that are not text. Save the file as UTF-8."
             raise BadInput(message, code="invalid_encoding") from None
-        except msgspec.ValidationError:
-            raise BadInput("A row must be a JSON object.", code="invalid_json_line") from None
         except msgspec.DecodeError as error:
-            hint = " JSON Lines has each whole object on one line." if record == "{" else ""
-            cause = str(error).removeprefix("JSON is malformed: ")
-            message = f"This is not valid JSON: {cause}.{hint}"
-            raise BadInput(message, code="invalid_json_line") from None
+            raise BadInput(_why_unreadable(record, error), code="invalid_json_line") from None
         message = f"The row is nested more than {self._max_depth} levels deep (setting max_depth)."
         raise BadInput(message, code="too_deep")
 
@@ -103,7 +102,7 @@ class RowReader:
         spelled = (_spelling(fields, names, key) for key in self._prompt_keys)
         found = [name for name in spelled if fields.get(name, NULL) != NULL]
         if not found:
-            raise self._no_prompt(fields)
+            raise self._no_prompt(fields, names)
         prompt = fields.pop(found[0])
         chat = bytes(prompt).lstrip(b"[ \t\n").startswith(b"{")
         if not chat and not bytes(prompt).startswith((b'"', b"[")):
@@ -120,7 +119,10 @@ class RowReader:
         fields.setdefault("custom_id", Raw(b'"row-%d"' % (number + 1)))
         return self._row(route, {PROMPT_FIELDS[route]: prompt}, None, bodies.encode(fields))
 
-    def _no_prompt(self, fields: Fields) -> BadInput:
+    def _no_prompt(self, fields: Fields, names: dict[str, str]) -> BadInput:
+        for key in self._prompt_keys:
+            if (name := _spelling(fields, names, key)) in fields:
+                return _missing(name, f"`{name}` is null. Give it a prompt, or drop the row.")
         wanted = self._options.prompt_key
         if "custom_id" in fields and "url" in fields and not wanted:
             return _missing("body", "The line has no `body`.")
@@ -140,7 +142,8 @@ class RowReader:
                 )
         model = bodies.value(body, "model") or self._model
         if not isinstance(model, str):
-            raise _missing("body.model", "The row names no model. Give one, or pass --model.")
+            message = "The row names no model in a `body`. Give one there, or pass --model."
+            raise _missing("body.model", message)
         for name in _NOT_FOR_BATCHES:
             body.pop(name, None)
         first = {
@@ -155,6 +158,18 @@ def route_of(text: str) -> str | None:
     """The route, however much of its address is written: `chat`, or a whole URL."""
     name = text.strip().lower().rpartition("v1/")[2].strip("/")
     return CHAT if name == "chat" else _SPELLINGS.get(name)
+
+
+def _why_unreadable(record: str, error: msgspec.DecodeError) -> str:
+    if not record.startswith("{"):
+        return f"A row must be a JSON object, and this begins {record[:20]!r}. Use JSON Lines."
+    if record == "{":
+        return "This is not valid JSON. JSON Lines has each whole object on one line."
+    if half := next((piece[1] for piece in _PIECES.finditer(record) if piece[1]), None):
+        return f"{half} is half of a character. The text was probably cut inside an emoji."
+    if "invalid character" in str(error) and (number := _NOT_A_NUMBER.search(record)):
+        return f"JSON has no {number[1]}. Write null for a missing value."
+    return f"This is not valid JSON: {str(error).removeprefix('JSON is malformed: ')}."
 
 
 def _spelling(fields: Fields, by_lower_case: dict[str, str], name: str) -> str:
