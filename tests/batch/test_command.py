@@ -1,3 +1,4 @@
+import gzip
 import json
 import signal
 import subprocess
@@ -61,6 +62,21 @@ def test_a_bad_file_is_reported_by_line_and_may_be_mended(server, engine, tmp_pa
     assert results(output)[0]["response"]["body"]["object"] == "text_completion"
 
 
+def test_a_run_is_done_only_while_its_output_holds_answers(server, engine, tmp_path):
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl.gz"
+    source.write_bytes(jsonl([line(0)]))
+    command = ["batch", "run", source, "-o", output, "--temperature"]
+    assert "must be finite" in server.run(*command, "nan", check=False).stderr
+    refused = server.run(*command, -1, check=False)
+    assert (refused.returncode, "First error, in row 1: " in refused.stdout) == (1, True)
+
+    server.run(*command, 0)
+    output.write_bytes(b"")
+    server.run(*command, 0)
+    assert json.loads(gzip.decompress(output.read_bytes()))["response"]["status_code"] == 200
+    assert "options have changed" in server.run(*command, 0, "--revision", "v2", check=False).stderr
+
+
 def test_after_ctrl_c_the_server_goes_on_and_the_command_finds_its_batch(server, engine, tmp_path):
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_bytes(jsonl(line(n) for n in range(5000)))
@@ -69,6 +85,8 @@ def test_after_ctrl_c_the_server_goes_on_and_the_command_finds_its_batch(server,
     said, code = interrupt(server, [source, "-o", output], lambda: engine.state()["requests"] > 9)
     [batch] = json.loads(server.run("batch", "list", "--json", "--limit", 1).stdout)["batches"]
     assert (code, batch["status"], batch["id"] in said) == (130, "in_progress", True)
+    elsewhere = server.run("batch", "run", source, "-o", output, "--replicas", 2, check=False)
+    assert "began on a running server" in elsewhere.stderr
     assert "cancelled" in server.run("batch", "cancel", batch["id"]).stdout
 
     assert server.run("batch", "run", source, "-o", output, check=False).returncode == 1

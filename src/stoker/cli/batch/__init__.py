@@ -22,7 +22,10 @@ def run(
         Path, typer.Argument(metavar="INPUT", help="JSON Lines or one JSON array; may be gzipped.")
     ],
     output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="OUTPUT", help="Results, as JSON Lines.")
+        Path,
+        typer.Option(
+            "--output", "-o", metavar="OUTPUT", help="JSON Lines; gzipped if it ends in .gz."
+        ),
     ],
     model: Annotated[
         str | None,
@@ -65,8 +68,12 @@ def run(
         name: value for name, value in (sampling | {"stop": stop}).items() if value is not None
     }
     params |= dict(map(_assignment, param or []))
+    try:
+        json.dumps(params, allow_nan=False)
+    except ValueError:
+        raise BadInput("A request's numbers must be finite, so not NaN or infinity.") from None
     flags = options.engine_flags(ctx)
-    order = Order(source, output, model, field, endpoint, params, restart)
+    order = Order(source, output, model, field, endpoint, params, restart, revision)
     order.needs_own_server = bool(flags or engine or revision or replicas)
 
     def specs() -> Any:

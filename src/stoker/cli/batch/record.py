@@ -1,10 +1,11 @@
 """What `batch run` remembers about one output, so that it can carry on and harm no other file."""
 
+import gzip
 import hashlib
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import msgspec
@@ -29,6 +30,7 @@ class Record(Struct):
 class Ledger:
     def __init__(self, output: Path) -> None:
         self.output = output
+        self._gzipped = output.suffix.lower() == ".gz"
         name = hashlib.sha256(os.fsencode(output.resolve())).hexdigest()[:24]
         self.folder = Home.from_environment().root / "batch-runs" / name
         self._path = self.folder / "run.json"
@@ -66,13 +68,25 @@ class Ledger:
                 f"{output} exists, and is not this command's work. Move it, or choose another -o."
             )
 
+    def holds_results(self) -> bool:
+        return self.output.exists() and [digest(self.output)] == self.record.written[-1:]
+
+    def read_output(self) -> Iterator[bytes]:
+        with gzip.open(self.output) if self._gzipped else self.output.open("rb") as lines:
+            yield from lines
+
     def write_output(self, pieces: Iterable[bytes]) -> None:
         """It appears whole or not at all."""
         target = self.output.resolve()
         partial = target.with_name(f".{self.folder.name}.partial")
         try:
             with partial.open("wb") as stream:
-                stream.writelines(pieces)
+                with (
+                    gzip.GzipFile("", "wb", 6, stream)
+                    if self._gzipped
+                    else nullcontext(stream) as sink
+                ):
+                    sink.writelines(pieces)
                 stream.flush()
                 os.fsync(stream.fileno())
             self.require_ours()

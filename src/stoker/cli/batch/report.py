@@ -6,10 +6,13 @@ from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
 
+import msgspec
+
 from stoker.cli.batch.remote import Batch, Remote
 from stoker.cli.output import counted
 from stoker.cli.stages import open_stages
 from stoker.client import Unavailable
+from stoker.gateway.replies import message_of
 from stoker.spec.batches import ENDED
 from stoker.spec.progress import Step
 
@@ -24,6 +27,16 @@ _DOINGS = {
     "finalizing": "Putting the results in order",
     "cancelling": "Cancelling",
 }
+
+
+class _Response(msgspec.Struct):
+    status_code: int
+    body: msgspec.Raw
+
+
+class _Result(msgspec.Struct):
+    response: _Response | None
+    error: dict[str, str] | None
 
 
 def follow(remote: Remote, id: str, pause: Callable[[float], object] = time.sleep) -> Batch:
@@ -81,6 +94,16 @@ def description(batch: Batch) -> str:
         if (file := batch[f"{kind}_file_id"])
     ]
     return "\n".join(lines)
+
+
+def first_failure(output: Iterable[bytes]) -> str:
+    for number, result in enumerate(map(msgspec.json.Decoder(_Result).decode, output), 1):
+        if result.error:
+            return f"First error, in row {number:,}: {result.error['message'][:300]}"
+        if result.response and result.response.status_code >= 300:
+            message = message_of(msgspec.json.decode(result.response.body))
+            return f"First error, in row {number:,}: {message[:300]}"
+    return ""
 
 
 def problem_lines(source: object, problems: Iterable[dict[str, Any]]) -> str:

@@ -36,6 +36,7 @@ class Order:
     endpoint: str | None
     params: dict[str, Any]
     restart: bool
+    revision: str | None
     needs_own_server: bool = False
 
     @property
@@ -57,12 +58,13 @@ def carry_out(order: Order, specs: Callable[[], dict[str, ModelSpec]]) -> int:
     ledger = Ledger(order.output)
     with ledger.held():
         ledger.require_ours()
-        asked = json.dumps([order.model, order.field, order.route, order.params], sort_keys=True)
+        model = f"{order.model}@{order.revision}" if order.revision else order.model
+        asked = json.dumps([model, order.field, order.route, order.params], sort_keys=True)
         fresh = Record(digest(order.source), hashlib.sha256(asked.encode()).hexdigest())
         home = ledger.folder / "server"
         if order.restart:
             _abandon(ledger.record, home)
-        if order.restart or not _continues(order, ledger.record, fresh):
+        if order.restart or not _continues(order, ledger, fresh):
             ledger.record = msgspec.structs.replace(fresh, written=ledger.record.written)
         elif ledger.record.done:
             say(f"{order.output} already holds these results. --restart runs them again.")
@@ -76,8 +78,9 @@ def carry_out(order: Order, specs: Callable[[], dict[str, ModelSpec]]) -> int:
             raise
 
 
-def _continues(order: Order, earlier: Record, fresh: Record) -> bool:
-    if not earlier.file or (earlier.done and not order.output.exists()):
+def _continues(order: Order, ledger: Ledger, fresh: Record) -> bool:
+    earlier = ledger.record
+    if not earlier.file or (earlier.done and not ledger.holds_results()):
         return False
     if (earlier.source, earlier.options) != (fresh.source, fresh.options):
         what = f"{order.source} has" if earlier.source != fresh.source else "The options have"
@@ -99,6 +102,11 @@ def _abandon(earlier: Record, home: Path) -> None:
 def _find_server(
     order: Order, ledger: Ledger, home: Path, specs: Callable[[], dict[str, ModelSpec]]
 ) -> int:
+    if order.needs_own_server and ledger.record.file and not home.exists():
+        raise Conflict(
+            f"The run for {order.output} began on a running server. Leave out --engine, "
+            "--replicas and engine flags to carry on there, or pass --restart."
+        )
     if not (home.exists() or order.needs_own_server):
         try:
             with (client := Client()).request("GET", "/health"):
@@ -152,7 +160,8 @@ def _run(order: Order, ledger: Ledger, remote: Remote, pause: Callable[[float], 
         ) from None
     if batch["output_file_id"]:
         ledger.write_output(remote.contents(batch["output_file_id"]))
-    record.done = batch["status"] == "completed"
+    counts = batch["request_counts"]
+    record.done = batch["status"] == "completed" and counts["completed"] > 0
     if not record.done:
         record.file = record.batch = None
     ledger.save()
@@ -162,7 +171,9 @@ def _run(order: Order, ledger: Ledger, remote: Remote, pause: Callable[[float], 
     if batch["errors"]:
         raise BadInput(_refusal(order, batch["errors"]["data"]))
     say(report.description(batch | {"output_file_id": batch["output_file_id"] and order.output}))
-    return 0 if record.done and batch["request_counts"]["completed"] else 1
+    if batch["output_file_id"] and counts["failed"]:
+        say(report.first_failure(ledger.read_output()))
+    return 0 if record.done else 1
 
 
 def _submit(order: Order, ledger: Ledger, remote: Remote) -> Batch:
