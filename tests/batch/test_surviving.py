@@ -137,3 +137,17 @@ def test_old_files_and_batches_expire(stoker):
         assert ended(client, submit(client, [line(1)])).status == "completed"
         until(lambda: not list(client.batches.list()) and not list(client.files.list()))
         until(lambda: not list((stoker.home / "files").iterdir()))
+
+
+def test_a_batch_waits_for_a_model_that_is_deleted_and_deployed_again(stoker):
+    with FakeEngine(token_rate=10) as engine:
+        models = {"model": {"urls": [engine.url], "max_concurrent": 4}}
+        with stoker.start(models=models).openai() as client:
+            batch = submit(client, [line(n) for n in range(300)])
+            until(lambda: done(client, batch))
+            stoker.run("delete", "model")
+            until(lambda: "does not exist" in (client.batches.retrieve(batch.id).waiting or ""))
+            engine.set(token_rate=0)
+            stoker.run("apply", "-f", stoker.config(models))
+            counts = ended(client, batch).request_counts
+    assert (counts.completed, counts.failed) == (300, 0)

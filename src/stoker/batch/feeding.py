@@ -9,7 +9,7 @@ from stoker.batch.spool import Spool, Work
 from stoker.gateway import Gateway
 from stoker.gateway.calls import Answer, Call
 from stoker.gateway.exchange import Poisonous
-from stoker.spec.errors import EngineError, RateLimited, StokerError, Unavailable
+from stoker.spec.errors import EngineError, NotFound, RateLimited, StokerError, Unavailable
 from stoker.spec.keys import Key
 
 # Each of these already is several of the gateway's own attempts.
@@ -127,7 +127,10 @@ class Feeder:
             call = Call(work.route, work.body, self._key, request_id=id, batch=True)
             try:
                 answer = await self._gateway.fetch(call)
-            except (Unavailable, RateLimited) as error:
+            except (Unavailable, RateLimited, NotFound) as error:
+                # The model was there when the batch began, and may be deployed again.
+                if isinstance(error, NotFound) and error.code != "model_not_found":
+                    raise
                 # No engine saw the row, so this says nothing about it.
                 self.waiting = error.message
                 await asyncio.sleep(min(error.retry_after or 1, 5))
