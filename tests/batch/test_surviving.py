@@ -16,9 +16,9 @@ pytestmark = pytest.mark.slow
 
 
 def crash(server):
-    port = server.url.rpartition(":")[2]
+    """A client of the server that follows. Other tests share the real one, and use its gRPC."""
     server.stop(signal.SIGKILL)
-    server.start("--port", port)
+    return server.start("--grpc-port", 0).openai()
 
 
 @contextmanager
@@ -40,18 +40,17 @@ def run_through_crashes(server, rows, kills, seed):
     chance, client = random.Random(seed), server.openai()
     with unable_to_complete(server):
         batch = submit(client, rows)
-        crash(server)
+        client = crash(server)
         for count in sorted(chance.sample(range(1, len(rows) * 2 // 3), kills)):
-            until(lambda count=count: done(client, batch) >= count, 400)
+            until(lambda count=count, client=client: done(client, batch) >= count, 400)
             time.sleep(chance.random() / 2)
             stored = done(client, batch)
-            crash(server)
+            client = crash(server)
             assert done(client, batch) >= stored
         until(lambda: client.batches.retrieve(batch.id).status == "finalizing", 400)
         time.sleep(chance.random() / 20)
         server.stop(signal.SIGKILL)
-    crash(server)
-    return whole(client, batch, rows)
+    return whole(crash(server), batch, rows)
 
 
 def whole(client, batch, rows):

@@ -63,7 +63,8 @@ def of_response(response):
 def of_message(message):
     usage = message.usage
     cached = (usage.cache_read_input_tokens or 0) + (usage.cache_creation_input_tokens or 0)
-    return message.content[0].text, usage.input_tokens + cached, usage.output_tokens
+    text = "".join(block.text for block in message.content if block.type == "text")
+    return text, usage.input_tokens + cached, usage.output_tokens
 
 
 def through_openai(real, openai, prompt):
