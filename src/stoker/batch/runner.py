@@ -63,9 +63,12 @@ class Runner:
         for id in [id for id, (_, task) in self._jobs.items() if task.done()]:
             self._jobs.pop(id)[1].result()
         active, now = await asyncio.to_thread(self._active)
+        # One that waits for its model must not keep the others from theirs.
+        running = sum(batch.id in self._jobs and not batch.waiting for batch in active)
         for batch in active:
             over = batch.state is BatchState.CANCELLING or batch.expires <= now
-            if batch.id not in self._jobs and (over or len(self._jobs) < _AT_ONCE):
+            if batch.id not in self._jobs and (over or running < _AT_ONCE):
+                running += 1
                 job = Job(self._site, batch)
                 self._jobs[batch.id] = job, asyncio.create_task(self._run(job, batch))
             if over:
