@@ -73,7 +73,7 @@ def measure(server, engine, path, seconds):
     time.sleep(seconds / 2)
     alone = (engine.generated() - before) / (time.monotonic() - began)
     began, before = time.monotonic(), engine.generated()
-    times = people(server.admin, seconds, gap=0.5)
+    times = people(server.admin, seconds, gap=1)
     shared = (engine.generated() - before - 8 * len(times)) / (time.monotonic() - began)
 
     ended(client, client.batches.cancel(batch.id))
@@ -89,8 +89,8 @@ def waits(times):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=40)
-    parser.add_argument("--slots", type=int, nargs="+", default=[256, 32, 12])
+    parser.add_argument("--seconds", type=float, default=32)
+    parser.add_argument("--slots", type=int, nargs="+", default=[256, 24, 8])
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, Stoker(Path(name, "home")) as server:
         server.start(models={"model": real.quick()}, timeout=900)
