@@ -78,6 +78,15 @@ def test_completions_are_exact_at_every_cut(rig, engine, prompt, echo):
     assert text_of(whole).startswith("Once") == echo
 
 
+def test_usage_that_only_a_replay_can_give_survives_a_second_cut(rig, engine):
+    body = {"prompt": "Once", "echo": True} | USAGE
+    whole = rig.publish(model(engine, engine)).events(body, COMPLETIONS)
+    finish = max(number for number, event in enumerate(whole, 1) if '"length"' in json.dumps(event))
+    engine.fault("drop", after=finish, count=2)
+    assert essence(rig.events(body, COMPLETIONS)) == essence(whole)
+    assert engine.state()["faults"] == 2
+
+
 @pytest.mark.slow
 def test_reasoning_is_exact_at_every_cut(rig, engine):
     engine.set(reasoning_tokens=8, answer_tokens=20)

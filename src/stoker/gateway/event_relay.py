@@ -90,7 +90,7 @@ class EventRelay(Relay):
                 trouble = self._failure(replica)
             except (Lost, Diverged) as error:
                 trouble = error
-            if tap.finishes >= choices_in(self._request) and not self._owes_usage():
+            if tap.finishes >= choices_in(self._request) and not self._owes_usage(trouble):
                 break
             if chunk:
                 self._with_reader = True
@@ -116,12 +116,16 @@ class EventRelay(Relay):
         begun = {choice.get("index") for event in sent for choice in event.get("choices") or ()}
         return tap.ended and len(begun) == tap.finishes
 
-    def _owes_usage(self) -> bool:
+    def _owes_usage(self, trouble: Lost | Diverged) -> bool:
         """Whether, with the text whole, a replay is worth it: nothing else can give the usage."""
         tap = self._tap
-        if tap.counts() or not tap.wants_usage or self._resumer or self._tokens().prompt:
+        if tap.counts() or not tap.wants_usage or self._tokens().prompt:
             return False
-        return self._request.model.healthy > 1 and tap.journal.events() is not None
+        if isinstance(trouble, Diverged) or tap.journal.events() is None:
+            return False
+        # Nothing replaces an engine that someone else runs.
+        model = self._request.model
+        return model.healthy > 1 or any(g.entry.kind != "urls" for g in model.groups.values())
 
     def _failure(self, replica: Replica) -> Lost:
         fault = self._tap.fault
