@@ -1,6 +1,7 @@
 # One image for a single server, a gateway, a controller or a Ray node. It holds no engine: each
 # node builds the release's own into /cache. The NVIDIA container runtime supplies the driver.
-FROM python:3.12-slim-bookworm
+# vLLM's CPU wheels need glibc 2.39, which Debian has from this release on.
+FROM python:3.12-slim-trixie
 
 # vLLM compiles kernels as it starts, and its CPU build loads libnuma. KubeRay's probes use wget.
 RUN apt-get update \
@@ -18,7 +19,7 @@ ENV STOKER_HOME=/data \
     STOKER_CACHE=/cache/stoker \
     STOKER_HOST=0.0.0.0 \
     HF_HOME=/cache/huggingface \
-    UV_CACHE_DIR=/cache/uv \
+    XDG_CACHE_HOME=/cache \
     RAY_USAGE_STATS_ENABLED=0 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
 VOLUME ["/data", "/cache"]

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -18,10 +18,25 @@ from stoker.spec.errors import SetupError
 from stoker.spec.progress import Progress
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+# The index's builds of these do not import beside a CPU torch.
+TORCH_COMPANIONS = ("torchvision", "torchaudio", "torchcodec")
+_OUTAGE = re.compile(
+    r"(?i)server error \(5|client error \(4(08|29)|timed out|timeout|dns error|failed to lookup"
+    r"|connection (refused|reset|closed)|unreachable|no route to host|end of file|broken pipe"
+)
 
 
 class UvFailed(SetupError):
     """uv's own reason, without secrets."""
+
+    @property
+    def passing(self) -> bool:
+        """Whether a server gave no verdict, so that a later try may work."""
+        return bool(_OUTAGE.search(self.message))
+
+    @property
+    def absent(self) -> bool:
+        return bool(re.search(r"404 Not Found|not found at|No such file", self.message))
 
 
 class Uv:
@@ -31,14 +46,15 @@ class Uv:
         self.env, self._sources = pip_settings.for_uv(os.environ)
 
     def pin(
-        self, requirements: Sequence[str], *, gpu: bool, without: Sequence[str] = ()
+        self, requirements: Sequence[str], *, backend: str | None, without: Iterable[str] = ()
     ) -> tuple[str, ...]:
-        """Every package that the requirements bring, with a torch built for this hardware."""
+        """Every package that the requirements bring. `backend` is uv's name for torch's build."""
         flags = [f"--no-emit-package={name}" for name in without]
         failure = None
-        for torch, backend in self._torch_sources(gpu):
+        for torch, source in self._torch_sources(backend):
             try:
-                return self._compile([*requirements, *torch], *flags, *backend)
+                pins = self._compile([*requirements, *torch], *flags, *source)
+                return tuple(pin for pin in pins if not (torch and _needs_cuda_torch(pin)))
             except UvFailed as error:
                 failure = failure or error
                 if "torch" not in error.message:
@@ -57,6 +73,8 @@ class Uv:
         command = ["pip", "install", "--python", str(folder), "--no-deps", "--compile-bytecode"]
         command += [*self._sources, "-r", "-"]
         build = next((m for pin in pins if (m := re.fullmatch(r"torch==(.+\+(\w+))", pin))), None)
+        # `==2.9` alone would take a `2.9+cpu` from a find-links folder.
+        pins = [re.sub(r"^torch\w*==([^+]+)$", r"\g<0>,!=\1+cpu", pin) for pin in pins]
         try:
             self._run(*command, lines=pins)
         except UvFailed as error:
@@ -69,13 +87,16 @@ class Uv:
         command = ["pip", "install", "--python", str(folder), "--no-deps", "--reinstall"]
         self._run(*command, *self._sources, pin)
 
-    def _torch_sources(self, gpu: bool) -> Iterator[tuple[list[str], list[str]]]:
+    def _torch_sources(self, backend: str | None) -> Iterator[tuple[list[str], list[str]]]:
         """Ways to get torch, best first: the user's folders, PyTorch's index, the plain package."""
-        if not gpu and (local := self._local_cpu_torches()):
-            for version in local:
+        if backend == "cpu":
+            for version in self._local_cpu_torches():
                 yield [f"torch=={version}"], []
-        if not self._sources:
-            yield [], [f"--torch-backend={'auto' if gpu else 'cpu'}"]
+        if backend and not self._sources:
+            yield [], [f"--torch-backend={backend}"]
+            if backend not in ("cpu", "auto"):
+                # The plain package is built for another CUDA.
+                return
         yield [], []
 
     def _local_cpu_torches(self) -> list[Version]:
@@ -117,6 +138,10 @@ class Uv:
         if done.code:
             raise UvFailed(_reason(done.err.strip() or f"uv ended with code {done.code}"))
         return done.out
+
+
+def _needs_cuda_torch(pin: str) -> bool:
+    return pin.partition("==")[0] in TORCH_COMPANIONS and not pin.endswith("+cpu")
 
 
 def _reason(stderr: str) -> str:

@@ -1,0 +1,112 @@
+"""Which of vLLM's own builds suits a machine, and where it is.
+
+The package index has one build, for one major version of CUDA. The others are files of a release.
+"""
+
+import re
+from collections.abc import Iterable
+from typing import Final
+
+from packaging.tags import sys_tags
+from packaging.version import Version
+
+from stoker.engines.uv import Uv, UvFailed
+
+_RELEASES = "https://github.com/vllm-project/vllm/releases/download"
+_LOGIN = re.compile(r"(?<=://)[^/]*@")
+# A file's name holds the glibc that it was built on, which moves both ways between releases.
+# With each is the last version that is known to have had such a file.
+_PLATFORMS: Final = {
+    "cpu": {"manylinux_2_39": "0.32.0", "manylinux_2_34": "0.29.0", "manylinux_2_35": "0.19.0"},
+    "cu129": {"manylinux_2_28": "0.32.0", "manylinux_2_34": "0.21.0", "manylinux_2_31": "0.20.2"},
+}
+
+
+class NoWheel(UvFailed):
+    """A release has no file for this machine. The version `older` does."""
+
+    def __init__(self, message: str, older: Version | None) -> None:
+        super().__init__(message)
+        self.older = older
+
+
+def driver_cuda() -> int | None:
+    """The newest major version of CUDA that this machine's driver runs."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        return int(pynvml.nvmlSystemGetCudaDriverVersion_v2()) // 1000
+    except pynvml.NVMLError:
+        return None
+
+
+def for_cpus(uv: Uv, extras: str, version: str, machine: str, base: str | None) -> tuple[str, ...]:
+    pins = _from_release(uv, extras, version, "cpu", machine, base or _RELEASES)
+    return tuple(_LOGIN.sub("", pin) for pin in pins)
+
+
+def signed_in(pins: Iterable[str], base: str | None) -> list[str]:
+    """Stored pins hold no password. This puts it back, in those that lie under `base`."""
+    if not base:
+        return list(pins)
+    base = f"{base.rstrip('/')}/"
+    return [pin.replace(f" @ {_LOGIN.sub('', base)}", f" @ {base}") for pin in pins]
+
+
+def for_gpus(
+    uv: Uv, extras: str, version: str, machine: str, driver: int | None
+) -> tuple[str, ...]:
+    """vLLM loads only beside a torch for its own CUDA, so the driver must not choose the torch."""
+    wanted = [f"vllm{extras}=={version}"]
+    pins = uv.pin(wanted, backend=None)
+    # A find-links folder may offer torch's CPU build, which counts as the higher version.
+    if for_cpu := [pin.replace("==", "!=") for pin in pins if pin.endswith("+cpu")]:
+        wanted += for_cpu
+        pins = uv.pin(wanted, backend=None)
+    if (needed := _cuda_of(pins)) is None:
+        # The index's older torches for Arm have no CUDA.
+        return uv.pin(wanted, backend="auto")
+    if driver is None or needed <= driver:
+        return pins
+    too_old = f"The NVIDIA driver runs CUDA {driver}, and the usual build needs CUDA {needed}."
+    if driver != 12:
+        raise UvFailed(f"{too_old} Update the driver.")
+    try:
+        # vLLM does without torchcodec, which needs the newer CUDA too.
+        return _from_release(uv, extras, version, "cu129", machine, _RELEASES, ["torchcodec"])
+    except UvFailed as error:
+        error.message = f"{too_old} Update it, or make the CUDA 12 build available. {error.message}"
+        raise
+
+
+def _cuda_of(pins: Iterable[str]) -> int | None:
+    found = (re.match(r"nvidia-cudnn-cu(\d+)==", pin) for pin in pins)
+    return max((int(match[1]) for match in found if match), default=None)
+
+
+def _from_release(
+    uv: Uv,
+    extras: str,
+    version: str,
+    variant: str,
+    machine: str,
+    base: str,
+    without: Iterable[str] = (),
+) -> tuple[str, ...]:
+    # uv resolves a wheel that is named by its address whether or not it could be installed.
+    here = {tag.platform for tag in sys_tags()}
+    usable = [name for name in _PLATFORMS[variant] if any(tag.startswith(name) for tag in here)]
+    for platform in usable:
+        wheel = f"vllm-{version}+{variant}-cp38-abi3-{platform}_{machine}.whl"
+        url = f"{base.rstrip('/')}/v{version}/{wheel}"
+        try:
+            return uv.pin([f"vllm{extras} @ {url}"], backend=variant, without=without)
+        except UvFailed as error:
+            if not (error.absent and f"/v{version}/" in error.message):
+                raise
+    tried = f"404 for {' and '.join(usable)}" if usable else "its glibc is too old"
+    raise NoWheel(
+        f"{_LOGIN.sub('', base)} has no {variant} wheel of it for this machine ({tried}).",
+        max((Version(_PLATFORMS[variant][name]) for name in usable), default=None),
+    )
