@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from stoker.engines.assets import fetch_adapter, materialize
-from stoker.spec.errors import BadInput, SetupError
+from stoker.spec.errors import BadInput, SetupError, Unavailable
 from stoker.spec.progress import Cancelled, Progress
 from tests.engines.machines import LLAMA_8B, model, resolved
 from tests.support.waiting import until
@@ -97,6 +97,8 @@ def test_a_cached_model_starts_with_the_hub_out_of_reach(hub, settings, vllm, mo
     release = resolved(settings, "org/m", vllm)
     monkeypatch.setenv("HF_ENDPOINT", "http://127.0.0.1:1")
     assert resolved(settings, "org/m", vllm) == release
+    with pytest.raises(Unavailable, match="Could not fetch org/new"):
+        resolved(settings, "org/new", vllm)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     assert resolved(settings, "org/m", vllm) == release
     with pytest.raises(SetupError, match="org/new is not in the cache"):
@@ -129,6 +131,14 @@ def test_a_full_disk_is_refused_before_the_download(hub, settings, vllm, monkeyp
     with pytest.raises(SetupError, match="Too little disk for org/m"):
         resolved(settings, "org/m", vllm)
     assert not any(path.endswith(".safetensors") for path in hub.downloads)
+
+
+@slow
+def test_a_cache_that_cannot_be_written_is_not_taken_for_an_outage(hub, settings, vllm, tmp_path):
+    hub.push("org/m", FILES)
+    (tmp_path / "hf").touch()
+    with pytest.raises(SetupError, match=r"Cannot store org/m.*HF_HOME"):
+        resolved(settings, "org/m", vllm)
 
 
 @slow

@@ -15,7 +15,7 @@ from urllib.parse import quote
 from stoker.engines import process
 from stoker.engines.disk import require_space
 from stoker.engines.redact import redact
-from stoker.spec.errors import BadInput, SetupError
+from stoker.spec.errors import BadInput, SetupError, StokerError, Unavailable
 from stoker.spec.progress import Progress
 from stoker.spec.values import expand
 
@@ -23,7 +23,7 @@ _ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
-class HubUnreachable(SetupError):
+class HubUnreachable(Unavailable):
     """The Hub gave no verdict, so the cache may stand in for it."""
 
 
@@ -59,7 +59,8 @@ class Repo:
         hub = self._env.get("HF_HUB_CACHE") or self._env.get("HUGGINGFACE_HUB_CACHE")
         cache = Path(os.path.expandvars(hub or f"{home}/hub")).expanduser().absolute()
         self._env["HF_HUB_CACHE"] = str(cache)
-        self._offline = self._env.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on")
+        offline = self._env.get("HF_HUB_OFFLINE") or self._env.get("TRANSFORMERS_OFFLINE", "")
+        self.offline = offline.lower() in ("1", "true", "yes", "on")
         self._folder = cache / f"models--{name.replace('/', '--')}"
 
     def snapshot(self, commit: str) -> Path:
@@ -70,7 +71,7 @@ class Repo:
         if ".." in revision or revision.startswith("/"):
             raise BadInput(f"{revision!r} is not a branch, tag or commit.", param="revision")
         progress.report(f"Looking up {self.name}")
-        if current := self._unchanged(revision, wanted):
+        if current := self.cached(revision) if self.offline else self._unchanged(revision, wanted):
             return current
         try:
             found = self._ask({"revision": revision, "wanted": list(wanted)}, progress)
@@ -93,7 +94,7 @@ class Repo:
 
         One plain request here saves a start the half second that the Hub's library takes to load.
         """
-        if self._offline or not (cached := self.cached(revision)):
+        if not (cached := self.cached(revision)):
             return None
         import urllib.request
 
@@ -138,8 +139,8 @@ class Repo:
     def _ask(
         self, job: dict[str, Any], progress: Progress, on_line: Callable[[str], None] | None = None
     ) -> Any:
-        if self._offline:
-            raise HubUnreachable(
+        if self.offline:
+            raise SetupError(
                 f"{self.name} is not in the cache, and HF_HUB_OFFLINE is set. Unset it once.",
                 param="source",
             )
@@ -157,7 +158,7 @@ class Repo:
                 raise self._refusal(job.get("revision", ""), **json.loads(line))
         raise self._refusal("", "other", done.err.strip().rpartition("\n")[2])
 
-    def _refusal(self, revision: str, error: str, message: str) -> BadInput | HubUnreachable:
+    def _refusal(self, revision: str, error: str, message: str) -> StokerError:
         match error:
             case "gated":
                 return BadInput(
@@ -175,6 +176,11 @@ class Repo:
                     f"{self.name} was not found: it is neither a folder nor a model on the Hugging "
                     "Face Hub. Check the spelling; a private model needs HF_TOKEN.",
                     param="source",
+                )
+            case "disk":
+                return SetupError(
+                    f"Cannot store {self.name} in {self._folder.parent}: {message}. Make room or "
+                    "allow writing there, or point HF_HOME elsewhere."
                 )
         return HubUnreachable(
             f"Could not fetch {self.name} from the Hugging Face Hub: {redact(message)[:300]}. "

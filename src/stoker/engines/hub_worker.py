@@ -5,6 +5,7 @@ Hub's library out of the server's memory.
 """
 
 import contextlib
+import errno
 import json
 import os
 import signal
@@ -19,6 +20,7 @@ from huggingface_hub import HfApi, constants, errors, hf_hub_download
 from tqdm import tqdm  # type: ignore[import-untyped]
 
 _PATIENCE = 10
+_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 _printing = threading.Lock()
 
 
@@ -82,8 +84,15 @@ def _kind(error: BaseException | None) -> str:
             404,
         ):
             return "repo"
+        if isinstance(error, OSError) and error.errno in _DISK and not _connecting(error):
+            return "disk"
         error = error.__cause__
     return "other"
+
+
+def _connecting(error: OSError) -> bool:
+    """A firewall's refusal has a folder's error number, and names no file."""
+    return error.errno == errno.EACCES and error.filename is None
 
 
 def _remove_partial_files(repo: str) -> None:

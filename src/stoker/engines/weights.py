@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stoker.engines import hub
-from stoker.engines.hub import Listing, Repo
+from stoker.engines.hub import HubUnreachable, Listing, Repo
 from stoker.spec.errors import BadInput, SetupError
 from stoker.spec.progress import Progress
 from stoker.spec.release import Release
@@ -73,7 +73,13 @@ def locate(
         else:
             listing = repo.look_up(pinned or revision or "main", DESCRIPTIONS, progress)
     tensors = _tensor_files(listing.files, consolidated)
-    _require_a_model(source, revision, listing, tensors)
+    if repo and listing.offline and not _is_whole(listing, tensors):
+        raise (SetupError if repo.offline else HubUnreachable)(
+            f"The cache holds only part of {source}, and the Hugging Face Hub cannot be asked for "
+            "the rest. Check the network and HF_HUB_OFFLINE.",
+            param="source",
+        )
+    _require_a_model(source, revision, listing)
     support = [name for name in listing.files if _is_support(name)]
     size = sum(listing.files[name] for name in tensors)
     return Weights(repo, listing, tuple(sorted({*support, *tensors})), size)
@@ -97,18 +103,13 @@ def _tensor_files(files: Collection[str], consolidated: bool) -> list[str]:
     return next(filter(None, choices), [])
 
 
-def _require_a_model(
-    source: str, revision: str | None, listing: Listing, tensors: list[str]
-) -> None:
+def _is_described(listing: Listing) -> bool:
+    return "config.json" in listing.files or "params.json" in listing.files
+
+
+def _require_a_model(source: str, revision: str | None, listing: Listing) -> None:
     files = listing.files
-    described = "config.json" in files or "params.json" in files
-    if listing.offline and not (described and tensors and _shards_present(listing)):
-        raise SetupError(
-            f"The cache holds only part of {source}, and the Hugging Face Hub cannot be asked for "
-            "the rest. Check the network and HF_HUB_OFFLINE.",
-            param="source",
-        )
-    if described:
+    if _is_described(listing):
         return
     advice = "Name the folder or repo that holds the model's config.json."
     if "adapter_config.json" in files:
@@ -121,13 +122,13 @@ def _require_a_model(
     raise BadInput(f"{place} has no config.json. {advice}", param="source")
 
 
-def _shards_present(listing: Listing) -> bool:
+def _is_whole(listing: Listing, tensors: list[str]) -> bool:
     index = next((listing.folder / name for name in _INDEXES if name in listing.files), None)
     try:
         shards = json.loads(index.read_bytes())["weight_map"].values() if index else ()
     except (ValueError, KeyError):
         return False
-    return set(shards) <= set(listing.files)
+    return _is_described(listing) and bool(tensors) and set(shards) <= set(listing.files)
 
 
 def _list_folder(folder: Path) -> Listing:

@@ -42,7 +42,8 @@ class Preparing:
         elif error := outcome.error:
             setback.failures += 1
             setback.last, setback.error = fleet.now, error
-            # A wrong spec, a full disk or a missing variable stays so until someone acts.
+            # A wrong spec, a full disk or a missing variable stays so until someone acts. An
+            # outage of the Hub, an index or a node passes.
             setback.permanent = not isinstance(error, Unavailable)
             fleet.note(model, f"Could not be prepared: {error.message}", "error")
 
