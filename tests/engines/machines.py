@@ -28,10 +28,12 @@ LLAMA_8B = {
 }
 
 
-def model(folder, size=1024, template=None, **config):
+def model(folder, size=1024, template=None, tokens=(), **config):
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(LLAMA_8B | config))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+    added = {str(number): {"content": token} for number, token in enumerate(tokens)}
+    tokenizer = {"chat_template": template, "added_tokens_decoder": added}
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokenizer))
     with (folder / "model.safetensors").open("wb") as sparse:
         sparse.truncate(size)
     return folder

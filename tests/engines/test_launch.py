@@ -145,7 +145,36 @@ def test_adapters_and_the_warm_tier_get_their_flags_once(gpu_build, release, sta
     plan = start(able, GPUS)
     assert {"--enable-lora", "--enable-sleep-mode"} <= set(plan.argv)
     assert {"VLLM_ALLOW_RUNTIME_LORA_UPDATING", "VLLM_SERVER_DEV_MODE"} <= set(plan.env)
+    assert "--no-log-error-stack" in plan.argv
     assert "VLLM_SERVER_DEV_MODE" not in start(plain, GPUS).env
+
+
+def test_data_parallel_ranks_with_adapters_share_one_server(gpu_build, release, start):
+    made = release(GPUS, args={"data-parallel-size": 2}, adapters={"sql": "org/sql"})
+    plans = (start(made, GPUS, host="10.0.0.1", span=Span(n, 2, "10.0.0.0", 99)) for n in (0, 1))
+    assert [value(plan, "--api-server-count") for plan in plans] == ["1", None]
+
+
+@pytest.mark.parametrize(
+    ("spec", "length"),
+    [
+        ({}, None),
+        ({"resources": {"gpus": 0.3}}, "auto"),
+        ({"args": {"gpu-memory-utilization": 0.3}}, "auto"),
+        ({"resources": {"gpus": 0.3}, "args": {"max-model-len": 9000}}, "9000"),
+    ],
+)
+def test_a_context_too_long_for_the_gpu_is_fitted(gpu_build, release, start, spec, length):
+    made = release(GPUS, {"size": 15 * GIB}, **spec)
+    assert value(start(made, GPUS), "--max-model-len") == length
+
+
+def test_the_sampler_that_needs_nvcc_is_off_without_it(gpu_build, release, start, tmp_path):
+    made, environ = release(GPUS), {"CUDA_HOME": str(tmp_path)}
+    assert start(made, GPUS, environ=environ).env["VLLM_USE_FLASHINFER_SAMPLER"] == "0"
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/nvcc").touch(0o755)
+    assert "VLLM_USE_FLASHINFER_SAMPLER" not in start(made, GPUS, environ=environ).env
 
 
 def test_a_local_engine_has_a_socket_and_any_other_a_guard(release, start):
@@ -165,6 +194,7 @@ def test_only_the_first_node_of_a_replica_serves(release, start):
     assert head.endpoint and "--headless" not in head.argv
     assert worker.endpoint is None and "--headless" in worker.argv
     assert (worker.env["VLLM_HOST_IP"], worker.env["GLOO_SOCKET_IFNAME"]) == ("10.0.0.1", "eth1")
+    assert worker.env["NCCL_SOCKET_IFNAME"] == "=eth1"
 
 
 def test_secrets_reach_an_engine_only_when_its_model_names_them(release, start, monkeypatch):
@@ -195,9 +225,11 @@ def test_media_comes_only_from_listed_domains(release, start):
 @pytest.mark.parametrize(
     ("family", "template", "parser"),
     [
-        ("llama", "<|start_header_id|>", "llama3_json"),
+        ("llama", "<|start_header_id|> ipython", "llama3_json"),
+        ("llama", "<|start_header_id|>", None),
         ("llama", "<|im_start|>", "hermes"),
-        ("mistral", "[INST]", "mistral"),
+        ("mistral", "[INST] [TOOL_CALLS]", "mistral"),
+        ("mistral", "[INST]", None),
         ("mistral", "<|im_start|> <tool_call>", "hermes"),
         ("qwen3_moe", "<|im_start|> <tool_call> <function=", "qwen3_coder"),
         ("gemma2", "<start_of_turn>", None),
@@ -209,6 +241,12 @@ def test_the_tool_parser_follows_the_family(release, family, template, parser):
     assert release(shape=shape).args.get("tool-call-parser") == parser
     named = release(shape=shape, args={"tool-call-parser": "pythonic"}).args
     assert (named["tool-call-parser"], named["enable-auto-tool-choice"]) == ("pythonic", True)
+
+
+@pytest.mark.parametrize(("token", "parser"), [("<|python_tag|>", "llama3_json"), ("<s>", None)])
+def test_a_parser_is_chosen_only_if_the_tokenizer_has_its_token(release, token, parser):
+    shape = {"template": "<|start_header_id|> ipython", "tokens": [token]}
+    assert release(shape=shape).args.get("tool-call-parser") == parser
 
 
 def test_a_base_model_can_be_given_a_plain_template(release, start):
@@ -234,14 +272,31 @@ def test_the_task_is_read_from_the_model(release, config, args, task):
 def test_a_command_gets_its_port_and_stays_text(settings, tmp_path, monkeypatch):
     monkeypatch.setenv("WORD", "")
     spec = parse_spec(
-        {"command": ["run", "--port={port}", '{"a": 1}', "${WORD}"], "args": {"seed": 2}}
+        {"command": ["echo", "--port={port}", '{"a": 1}', "${WORD}"], "args": {"seed": 2}}
     )
     made = resolve(spec, CPU, settings, Progress(), name="mine")
     environ = {"WORD": "a b; {port}", "STOKER_API_KEY": "s"}
     plan = launch(made, Site(Assets(), CPU, Slot(), tmp_path, "t", 81, environ=environ))
-    assert plan.argv == ("run", "--port=81", '{"a": 1}', "a b; {port}", "--seed", "2")
+    assert plan.argv == ("echo", "--port=81", '{"a": 1}', "a b; {port}", "--seed", "2")
     assert "STOKER_API_KEY" not in plan.env
     assert (made.served_name, plan.endpoint) == ("mine", Endpoint("http://127.0.0.1:81"))
+
+
+@pytest.mark.parametrize(
+    ("program", "advice"),
+    [
+        ("no-such-engine", "'no-such-engine' is not on PATH.*Install it"),
+        ("/no/such/engine", "does not exist"),
+        ("/etc/passwd", "is not an executable file"),
+        ("echo hello", "without a shell"),
+        ("${WORD}", r"'\$\{WORD\}' is not on PATH"),
+    ],
+)
+def test_a_command_that_cannot_run_says_why(settings, tmp_path, monkeypatch, program, advice):
+    monkeypatch.setenv("WORD", "secret")
+    made = resolve(parse_spec({"command": [program]}), CPU, settings, Progress(), name="m")
+    with pytest.raises(SetupError, match=advice):
+        launch(made, Site(Assets(), CPU, Slot(), tmp_path, "t", 81))
 
 
 def test_an_address_may_end_in_v1(settings):

@@ -40,6 +40,10 @@ CORE = "\x1b[0;36m(EngineCore pid=9)\x1b[0m ERROR 01-01 00:00:00 [core.py:11] "
             "AssertionError: assert self.tensors is not None",
         ),
         ("loading\nerror: cannot open model.gguf\nbye\n", "error: cannot open model.gguf"),
+        (
+            f"{CORE}RuntimeError: Failed to find C compiler.\n{ECHO}",
+            "RuntimeError: Failed to find C compiler. Install gcc and Python's headers.",
+        ),
         ("loading\nno licence\n", "no licence"),
         ('ValueError: a client\'s prompt\nINFO: "POST /v1/completions HTTP/1.1" 200 OK\n', ""),
         ('OSError: no disk\nINFO: "GET /metrics HTTP/1.1" 200 OK\n', "OSError: no disk"),

@@ -29,6 +29,11 @@ _ADVICE = {
     ),
     r"trust_remote_code": "Set trust-remote-code in args if you trust the model's code.",
     r"(?i)InvalidCxxCompiler|C\+\+ compiler": "Install g++, or set enforce-eager in args.",
+    r"Failed to find C compiler|cuda_utils\.c|Python\.h": "Install gcc and Python's headers.",
+    r"Could not find nvcc": "Install the CUDA toolkit, or set CUDA_HOME to where it is.",
+    r"driver on your system is too old|driver version is insufficient": (
+        "Update this node's NVIDIA driver."
+    ),
 }
 _LONGEST = 400
 

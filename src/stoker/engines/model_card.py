@@ -30,6 +30,13 @@ _PARSERS = {
     "phi3": "phi4_mini_json",
     "seed_oss": "seed_oss",
 }
+# These parsers fail every chat, with tools or not, if the tokenizer lacks a token, as those of
+# Llama 3.0 and Mistral 0.2 do. Where no tokens are listed, a word in the template stands for it.
+_NEEDED = {
+    "llama3_json": ("<|python_tag|>", "ipython"),
+    "mistral": ("[TOOL_CALLS]", "[TOOL_CALLS]"),
+    "jamba": ("<tool_calls>", "<tool_calls>"),
+}
 
 
 @dataclass(frozen=True)
@@ -44,6 +51,8 @@ class ModelCard:
     chat_template: str | None
     family: str
     hears: bool
+    # The tokenizer's added tokens, if its files list them.
+    tokens: frozenset[str]
 
     def bytes_in(self, dtype: str | None) -> int:
         if self.dtype is None or dtype is None:
@@ -52,6 +61,14 @@ class ModelCard:
 
     @property
     def tool_parser(self) -> str | None:
+        parser = self._format()
+        if parser not in _NEEDED:
+            return parser
+        token, sign = _NEEDED[parser]
+        able = token in self.tokens if self.tokens else sign in (self.chat_template or "")
+        return parser if able else None
+
+    def _format(self) -> str | None:
         """The template decides first, as a fine-tune may speak another family's format."""
         template = self.chat_template or ""
         if "<tool_call>" in template and "<function=" in template:
@@ -86,6 +103,7 @@ def read(weights: Weights) -> ModelCard:
         chat_template=_template(folder, weights),
         family=str(config.get("model_type", "")),
         hears=task == "transcribe" or "audio_config" in config,
+        tokens=_added_tokens(folder, weights),
     )
 
 
@@ -126,6 +144,14 @@ def _cache_width(config: dict[str, Any]) -> int:
     hidden = _number(config, "hidden_size", "n_embd", "dim", "d_model")
     head = _number(config, "head_dim") or hidden // max(heads, 1)
     return 2 * layers * (_number(config, "num_key_value_heads", "n_kv_heads") or heads) * head
+
+
+def _added_tokens(folder: Path, weights: Weights) -> frozenset[str]:
+    listed = _object(folder / "tokenizer_config.json").get("added_tokens_decoder")
+    entries = listed.values() if isinstance(listed, dict) else ()
+    tokens = {str(entry.get("content")) for entry in entries if isinstance(entry, dict)}
+    # Each of Mistral's tokenizers in this format has it.
+    return frozenset(tokens | {"[TOOL_CALLS]"} if "tekken.json" in weights.files else tokens)
 
 
 def _template(folder: Path, weights: Weights) -> str | None:

@@ -87,7 +87,7 @@ def resolve(
 
     args = expand(defaults | given)
     if on_gpu:
-        fit = sizing.on_gpus(card, actual, args, vllm=vllm)
+        fit = sizing.on_gpus(card, actual, args, hardware, vllm=vllm)
     else:
         fit = sizing.on_cpus(card, actual, args, hardware, vllm=vllm)
     if settings.ray is None:

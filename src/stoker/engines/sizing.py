@@ -21,6 +21,8 @@ _OVERHEAD = 3 * GIB // 2
 _GPU_HOST_OVERHEAD = 4 * GIB
 # A default cache holds this many full contexts, if that is within this share of the memory.
 _CONTEXTS, _CACHE_SHARE = 4, 0.15
+# The part of its GPU memory that a replica can count on for weights and cache.
+_GPU_USABLE = 0.75
 
 
 @dataclass
@@ -73,7 +75,7 @@ def declared(resources: Resources, *, gpus: float = 0, memory: int = 0, **more: 
     )
 
 
-def on_gpus(card: ModelCard, recipe: Recipe, args: Flags, *, vllm: bool) -> Fit:
+def on_gpus(card: ModelCard, recipe: Recipe, args: Flags, hardware: Hardware, *, vllm: bool) -> Fit:
     count, wanted = ranks(args), recipe.resources.gpus
     fit = Fit(Needs())
     if vllm and wanted and wanted > 1 and count == 1 and "tensor-parallel-size" not in args:
@@ -93,6 +95,17 @@ def on_gpus(card: ModelCard, recipe: Recipe, args: Flags, *, vllm: bool) -> Fit:
         )
     dtype = str(args.get("dtype", "auto"))
     weights = card.bytes_in("float16" if dtype == "auto" else dtype) * parallel(args, "data")
+    share = number(args, "gpu-memory-utilization") or min(wanted or 1, 1)
+    room = _GPU_USABLE * share * count * min(gpu.memory for gpu in hardware.gpus)
+    context = (card.max_length or 0) * card.cache_width * width(dtype) * parallel(args, "data")
+    tight = context > max(0, room - weights)
+    if vllm and tight and card.task == "generate" and "max-model-len" not in args:
+        # vLLM does not start unless its cache holds one full context.
+        fit.args["max-model-len"] = "auto"
+        fit.notes.append(
+            f"Using --max-model-len auto: the model's {card.max_length} tokens may not fit in GPU "
+            "memory, so vLLM takes as many as do"
+        )
     # These shrink the weights as they load, by a factor that only the engine knows.
     shrunk = "quantization" in args or "cpu-offload-gb" in args
     # A sleeping engine keeps its weights in the host's memory.

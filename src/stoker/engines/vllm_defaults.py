@@ -41,8 +41,14 @@ def defaults(card: ModelCard, recipe: Recipe, args: Flags, *, on_gpu: bool) -> F
         flags |= {"enable-lora": True, "max-loras": 4, "max-lora-rank": _rank(adapters.values())}
         if "max-cpu-loras" in args:
             del flags["max-loras"]
+        if parallel(args, "data") > 1:
+            # vLLM would start a server for each rank, and with several it refuses to load adapters.
+            flags["api-server-count"] = 1
     if on_gpu and isinstance(recipe, ModelSpec) and recipe.replicas.warm > 0:
         flags["enable-sleep-mode"] = True
+    if (flags | args).get("enable-sleep-mode") is True:
+        # The mode that has the sleep routes would log a refused request, prompt and all.
+        flags["log-error-stack"] = False
     return flags
 
 

@@ -1,5 +1,6 @@
 """`vllm serve`, with the flags and variables that depend on the node."""
 
+import shutil
 from pathlib import Path
 
 from stoker.engines import environ, flags, sizing
@@ -44,6 +45,8 @@ def launch(release: Release, site: Site) -> Launch:
     if release.on_gpu:
         share = _WHOLE_GPU if site.slot.gpu_share >= 1 else site.slot.gpu_share * _FILL
         args.setdefault("gpu-memory-utilization", round(share, 4))
+        if not _has_flashinfer_kernels(folder, env | own):
+            env.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
     else:
         env |= _on_cpus(release, site, args, own)
         if (openmp := folder / "lib/libiomp5.so").exists():
@@ -55,6 +58,9 @@ def launch(release: Release, site: Site) -> Launch:
     env |= own
 
     place, endpoint = _place(release, site)
+    if endpoint is None:
+        # vLLM refuses it beside --headless.
+        args.pop("api-server-count", None)
     if endpoint and endpoint.token:
         place["middleware"] = "stoker_guard.Guard"
         env["PYTHONPATH"] = ":".join(filter(None, [str(_PAYLOAD), env.get("PYTHONPATH")]))
@@ -63,6 +69,15 @@ def launch(release: Release, site: Site) -> Launch:
     line = flags.words({"served-model-name": release.served_name} | args | place)
     argv = (str(folder / "bin/vllm"), "serve", str(site.assets.weights), *line)
     return Launch(argv, env, site.folder, endpoint)
+
+
+def _has_flashinfer_kernels(folder: Path, env: dict[str, str]) -> bool:
+    """vLLM's default sampler compiles them at the start, and ends it if there is no nvcc."""
+    if any(folder.glob("lib/python*/site-packages/flashinfer_jit_cache*")):
+        return True
+    toolkit = env.get("CUDA_HOME") or env.get("CUDA_PATH")
+    path = f"{toolkit}/bin" if toolkit else f"{env['PATH']}:/usr/local/cuda/bin"
+    return shutil.which("nvcc", path=path) is not None
 
 
 def _place(release: Release, site: Site) -> tuple[Flags, Endpoint | None]:
@@ -98,9 +113,10 @@ def _common(release: Release, site: Site, args: Flags) -> dict[str, str]:
         env |= {"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
     else:
         env["VLLM_HOST_IP"] = site.host or "127.0.0.1"
-        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        # Without the `=`, NCCL takes the name for a prefix.
+        for name, exact in (("GLOO_SOCKET_IFNAME", ""), ("NCCL_SOCKET_IFNAME", "=")):
             if site.interface and name not in site.environ:
-                env[name] = site.interface
+                env[name] = exact + site.interface
     if release.takes_adapters:
         env["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "True"
     if release.sleeps:
