@@ -5,6 +5,7 @@ import pynvml
 import pytest
 
 from stoker.runtimes import hardware
+from stoker.spec.hardware import Gpu
 
 GIB = 1 << 30
 
@@ -56,6 +57,11 @@ def test_version_1_groups_are_read_where_a_container_mounts_them(machine):
 def test_the_threads_of_one_core_lie_together(machine):
     topology = "sys/devices/system/cpu/cpu{}/topology/core_id"
     assert machine({topology.format(n): n % 2 for n in range(4)}).cores == (0, 2, 1, 3)
+
+
+def test_gpus_that_ray_names_by_uuid_get_their_numbers_in_order():
+    gpus = [Gpu("2", "card", GIB, "GPU-aaaa"), Gpu("10", "card", GIB, "GPU-bbbb")]
+    assert hardware.gpu_ids(["GPU-bb", "7", "GPU-aaaa"], gpus) == ("2", "7", "10")
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import math
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -94,13 +94,23 @@ def survey_gpus() -> list[tuple[Gpu, int]]:
         matches = [
             each
             for each in ([_ask(pynvml, name)] if name.startswith("MIG-") else every)
-            if each and name and (name == each[0].id or each[0].uuid.startswith(name))
+            if each and _is_named(each[0], name)
         ]
         # CUDA too ignores everything from the first name that it does not know.
         if len(matches) != 1:
             break
         chosen[matches[0][0].id] = matches[0]
     return list(chosen.values())
+
+
+def gpu_ids(names: Iterable[str], gpus: Sequence[Gpu]) -> tuple[str, ...]:
+    """The ids of GPUs that another program may name by UUID, and in any order."""
+    ids = (next((gpu.id for gpu in gpus if _is_named(gpu, name)), name) for name in names)
+    return tuple(sorted(ids, key=lambda id: (len(id), id)))
+
+
+def _is_named(gpu: Gpu, name: str) -> bool:
+    return bool(name) and (name == gpu.id or gpu.uuid.startswith(name))
 
 
 def _ask(nvml: Any, name: str) -> tuple[Gpu, int] | None:

@@ -72,7 +72,8 @@ class Rank:
             host=self._host,
             interface=_interface(self._host),
         )
-        gpus = tuple(ray.get_runtime_context().get_accelerator_ids().get("GPU", ()))
+        given = ray.get_runtime_context().get_accelerator_ids().get("GPU", ())
+        gpus = hardware.gpu_ids(given, node.hardware.gpus)
         _limit_threads(release.needs)
         self._replica = Replica(self._name, node, lambda _: self._news.set())
         self._replica.follow(Order(task.replica, task.model, release, task.token))
