@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from stoker.spec.settings import Settings
 from tests.support.fake_engine import FakeEngine, fake_adapter, fake_command, fake_weights
 from tests.support.rollouts import PACE, failed, passed, stages
 
@@ -41,6 +42,15 @@ def test_candidate_that_does_not_start_is_rejected_with_the_cause_from_its_log(m
     assert (rollout.state, stages(rollout)) == ("rejected", "prepare start! undo")
     assert "no kernel for this device" in rollout.reasons[0]
     assert model.settle()["state"] == "ready"
+
+
+def test_candidate_that_fails_every_request_is_rejected_before_it_could_count_as_stuck(model):
+    model.new.set(error_rate=1)
+    rollout = model.serve().upgrade()
+    assert (rollout.state, stages(rollout)) == ("rejected", "prepare start! undo")
+    assert "listens, but does not work" in rollout.reasons[0]
+    start = rollout.stages[1]
+    assert start.ended - start.started < Settings().stuck_timeout
 
 
 @pytest.mark.parametrize(

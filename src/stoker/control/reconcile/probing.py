@@ -16,11 +16,17 @@ from stoker.spec.table import Endpoint
 _ROUNDS = 3
 # The part of one core above which an engine that shows no other sign is taken to be working.
 _BUSY = 0.1
+# vLLM listens only once it has loaded, so this many errors in a row will not give way to an answer.
+_REFUSALS = 20
 
 
 def out_of_order(url: str, error: StokerError) -> str:
     """What is said of an engine that someone else runs. Its address may hold a password."""
     return f"{redact(url)} does not work: {error.message}"
+
+
+def _useless(cause: EngineError) -> EngineError:
+    return EngineError(f"It listens, but does not work. {cause}")
 
 
 @dataclass(frozen=True)
@@ -38,19 +44,24 @@ class Prober:
         timeout = self.settings.stuck_timeout / _ROUNDS
         # When it was first found listening and not working, and its processor time then.
         failing: tuple[float, float | None] | None = None
+        refusals = 0
         while (waited := time.monotonic() - began) < self.settings.start_timeout:
             try:
                 return await self.probe(timeout)
             except calls.NotListening:
-                failing = None
+                failing, refusals = None, 0
                 await asyncio.sleep(0.025 if waited < 2 else 0.1)
             except EngineError as error:
+                refused = time.monotonic() - began - waited < timeout / 2
+                refusals = refusals + 1 if refused and self.release.kind == "vllm" else 0
+                if refusals == _REFUSALS:
+                    raise _useless(error) from error
                 if failing is None:
                     failing = time.monotonic(), await self.runtime.cpu_seconds(self.replica)
                 elif (lost := time.monotonic() - failing[0]) >= self.settings.stuck_timeout:
                     # A first request may compile kernels, which shows only as processor time.
                     if not await self._computed(failing[1], lost):
-                        raise EngineError(f"It listens, but does not work. {error}") from error
+                        raise _useless(error) from error
                     failing, timeout = None, 2 * timeout
                 await asyncio.sleep(0.1)
         raise EngineError(
