@@ -62,6 +62,14 @@ def test_a_bad_file_is_reported_by_line_and_may_be_mended(server, engine, tmp_pa
     assert results(output)[0]["response"]["body"]["object"] == "text_completion"
 
 
+def test_status_names_no_file_that_the_run_has_deleted(server, engine, tmp_path):
+    (source := tmp_path / "in.jsonl").write_bytes(jsonl([line(0)]))
+    said = server.run("batch", "run", source, "-o", tmp_path / "out.jsonl").stdout
+    assert f"Output: {tmp_path / 'out.jsonl'}" in said
+    status = server.run("batch", "status", said.partition(":")[0]).stdout
+    assert "1 answered" in status and "Output" not in status
+
+
 def test_a_run_is_done_only_while_its_output_holds_answers(server, engine, tmp_path):
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl.gz"
     source.write_bytes(jsonl([line(0)]))

@@ -113,7 +113,8 @@ def status(id: BatchId, as_json: options.Json = False) -> None:
     from stoker.cli.batch.remote import Remote
     from stoker.cli.batch.report import description
 
-    batch = Remote(options.connect()).batch(id)
+    remote = Remote(options.connect())
+    batch = remote.without_deleted_files(remote.batch(id))
     return show_json(batch) if as_json else say(description(batch))
 
 
@@ -125,7 +126,7 @@ def cancel(id: BatchId) -> None:
 
     remote = Remote(options.connect())
     remote.cancel(id)
-    say(description(follow(remote, id)))
+    say(description(remote.without_deleted_files(follow(remote, id))))
 
 
 def _assignment(pair: str) -> tuple[str, object]:
