@@ -17,6 +17,10 @@ settings.register_profile(
     max_examples=50,
     suppress_health_check=[HealthCheck.too_slow],
 )
+# For fuzzing, with new examples each time: pytest -m hypothesis --hypothesis-profile=long
+settings.register_profile(
+    "long", settings.get_profile("quick"), derandomize=False, max_examples=5000, print_blob=True
+)
 settings.load_profile("quick")
 
 # The developer's own server and settings must not leak into a test. The cache may be shared.

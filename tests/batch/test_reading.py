@@ -2,19 +2,22 @@ import gzip
 import io
 import json
 import tempfile
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from stoker.batch import records
 from stoker.batch.rows import RowReader
 from stoker.batch.spool import Spool
 from stoker.spec.batches import BatchOptions
 from stoker.spec.errors import BadInput
 from stoker.spec.settings import Settings
 from tests.batch.support import CHAT, jsonl, line
+from tests.support.mutation import damaged, mutated
 
 ROWS = [line(0, "Grüße 世界 🙂"), line(1, "two\nlines \u2028 here"), line(2)]
 CLEAN = jsonl(ROWS)
@@ -188,3 +191,37 @@ def test_a_damaged_file_gives_rows_or_problems_and_never_a_crash(data, place, ju
 def test_a_refusal_names_its_cause(record, cause):
     with pytest.raises(BadInput, match=cause):
         RowReader(None, BatchOptions(), None, SETTINGS.max_depth).read(record, 0)
+
+
+PLAIN = [{"prompt": "a", "response": 1}, {"messages": [{"content": "b"}], "custom_id": 2}, -1.5e30]
+WORDS = [b"\n", b"\r", b'"', b"[", b"]", b"{", b"}", b",", b"\\", b"\\ud83d", b"1e999", b"\xff"]
+
+
+@given(
+    mutated([*ROWS[:2], *PLAIN]),
+    st.sampled_from([None, CHAT, "/v1/embeddings"]),
+    st.booleans(),
+    st.integers(4, 40),
+    st.data(),
+)
+def test_odd_rows_give_the_same_result_wherever_a_read_ends(rows, endpoint, array, block, data):
+    text = json.dumps(rows, indent=1) if array else "\r\n".join(map(json.dumps, rows))
+    contents = data.draw(damaged(text.encode(), WORDS))
+
+    def split():
+        found = []
+        try:
+            found.extend(records.records(io.BytesIO(contents), 1 << 20, 1 << 20))
+        except records.Unreadable as error:
+            found.append(error.problem)
+        return found
+
+    with patch.object(records, "_BLOCK", block):
+        in_pieces = split()
+    assert in_pieces == split()
+    reader = RowReader(endpoint, BatchOptions(), "model", 8)
+    for _, record in (each for each in in_pieces if isinstance(each, tuple)):
+        with suppress(BadInput):
+            row = reader.read(record, 0)
+            assert json.loads(row.body)["model"] == row.model
+            assert "custom_id" in json.loads(row.carried)

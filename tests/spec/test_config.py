@@ -13,6 +13,8 @@ from stoker.spec.document import MAX_BYTES, parse_document
 from stoker.spec.errors import BadInput, TooLarge
 from stoker.spec.model import Replicas
 from stoker.spec.schema import config_schema
+from stoker.spec.text import decode_text
+from tests.support.mutation import ODD, damaged, mutated
 
 DOCS = Path(__file__).parents[2] / "docs"
 SAMPLE = """\
@@ -259,6 +261,83 @@ def test_damaged_file_loads_or_names_a_line(edits):
         config_of(parse_document(text, "f"), Path("/nowhere"))
     except BadInput as error:
         assert re.match(r"f:\d+: ", error.message)
+
+
+FULL = {
+    "server": {"home": "h", "max_body": "1MiB", "batch_roots": ["a"], "engine": "e", "lease": 2},
+    "models": {
+        "a": {
+            "source": "o/m",
+            "engine": "vllm",
+            "env": {"A": "b"},
+            "adapters": {"s": "./s"},
+            "args": {"seed": 1, "hf-overrides": {"a": [1]}, "hf-overrides.b": 2},
+            "replicas": {"min": 1, "idle": "1m"},
+            "resources": {"gpus": 0.5, "memory": "1GB", "custom": {"x": 1}},
+            "checks": [{"prompt": "p", "matches": "m"}],
+        },
+        "b": {"command": ["run", "{port}"], "cwd": "c", "routes": ["/r"], "args": "--a 1"},
+        "c": {"urls": ["http://127.0.0.1:1"], "aliases": ["d"], "api_key_env": "K"},
+    },
+}
+AWKWARD = [*ODD, "~\0", "~x", "${A}", "${A:-~\0}", "'", "(", "(?a)(?u)", "9" * 5000, "٣", "²", "🙂"]
+AWKWARD += ["http://[", "http://a..b", '--a \'{"b":"\\ud83d"}\'', "--a.b " + "[" * 600 + "]" * 600]
+YAML = [b"&a ", b"*a", b"<<: ", b"!!set ", b"!%ed%a0%80 ", b"? ", b"\n---\n", b"\xc2\x85", b'"\\U']
+YAML += [b"\xe2\x80\xa8", b"\n", b": ", b"- ", b"|", b"[", b"{", b"\r", b"\t", b"%YAML 1.1\n"]
+
+
+def loads_or_names_a_line(content):
+    try:
+        config = config_of(parse_document(decode_text(content, "f"), "f"), Path("/nowhere"))
+        load_settings({}, config, {})
+    except BadInput as error:
+        return re.match(r"f:\d+: ", error.message)
+    stored = [(spec, spec.model_dump_json()) for spec in config.models.values()]
+    return all(spec.model_validate_json(text).args == spec.args for spec, text in stored)
+
+
+@given(mutated(FULL, AWKWARD))
+def test_values_of_any_shape_load_or_name_a_line(document):
+    assert loads_or_names_a_line(json.dumps(document).encode())
+
+
+@given(damaged(SAMPLE.encode(), YAML))
+def test_stray_yaml_loads_or_names_a_line(content):
+    assert loads_or_names_a_line(content)
+
+
+def test_json_may_write_an_emoji_as_two_escapes():
+    texts = ["🙂", "\\ud83d\\ude42"]
+    assert parse_document(json.dumps(texts), "f").data() == texts
+
+
+def a_model(**fields):
+    return json.dumps({"models": {"a": fields}})
+
+
+DEEP = '{"a":' * 600 + "1" + "}" * 600
+HOSTILE = {
+    "not UTF-8": "a: !%c0%80 b",
+    "100 %TAG lines": "".join(f"%TAG !a{n}! a\n" for n in range(101)),
+    "args: A flag's value is nested": a_model(source="a", args=f"--x '{DEEP}'"),
+    "more than 32 deep": a_model(source="a", args={"x": DEEP, "x.b": 1}),
+    "10,000 characters": a_model(source="a", checks={"prompt": "a", "matches": "a" * 10_001}),
+    "Expected an address": a_model(urls="http://a..b"),
+    "zero byte": json.dumps({"server": {"home": "~\0"}}),
+    "not a valid path": json.dumps({"server": {"batch_roots": [{"a": "b"}]}}),
+}
+
+
+@pytest.mark.parametrize("cause", HOSTILE)
+def test_what_would_fail_later_or_take_long_is_refused_with_its_line(load, cause):
+    with pytest.raises(BadInput, match=rf"stoker.yaml:\d+: .*{cause}"):
+        load_settings({}, load(HOSTILE[cause]), {})
+
+
+def test_half_a_character_in_a_flags_json_can_be_stored(load):
+    word = '{"b":"\\ud83d"}'
+    spec = load(a_model(source="a", args=["--x", word])).models["a"]
+    assert json.loads(spec.model_dump_json())["args"] == {"x": word}
 
 
 def test_published_schema_is_current():

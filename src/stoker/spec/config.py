@@ -130,10 +130,9 @@ def load_settings(
         origins[name] = origin
         try:
             value = value if base is None else expand(value, environ)
-        except SetupError as error:
-            lines.append(f"{origin}: {error.message}")
-        else:
             values[name] = _read(name, value, base or Path.cwd())
+        except (SetupError, BadInput) as error:
+            lines.append(f"{origin}: {error.message}")
     settings, mistakes = _validated(values)
     lines += [f"{origins[str(path[0])]}: {cause}" if path else cause for path, cause in mistakes]
     if lines or settings is None:
@@ -163,11 +162,18 @@ def _read(name: str, value: Any, base: Path) -> Any:
     """A setting's value with its paths made absolute, and a list split at its commas."""
     from stoker.spec.settings import Settings
 
+    if any("\0" in str(item) for item in (value if isinstance(value, list) else [value])):
+        raise BadInput("This holds a zero byte.")
     kind = Settings.model_fields[name].annotation
     if getattr(kind, "__origin__", None) in (list, tuple, frozenset) and isinstance(value, str):
         value = [item.strip(" \"'") for item in value.strip("[]").split(",") if item.strip()]
     if kind is Path or Path in get_args(kind):
-        if isinstance(value, list):
-            return [joined(str(item), base) for item in value]
-        return joined(str(value), base)
+        return (
+            [_path(item, base) for item in value] if isinstance(value, list) else _path(value, base)
+        )
     return absolute_engine(value, base) if name == "engine" and isinstance(value, str) else value
+
+
+def _path(value: Any, base: Path) -> Any:
+    """What is not text is left for validation to refuse."""
+    return joined(str(value), base) if isinstance(value, str | Path) else value

@@ -4,10 +4,12 @@ libyaml only parses here. Values are built from its events, which keeps to YAML 
 `1:30` are text), constructs no objects, and counts the size of aliases before they are expanded.
 """
 
+import json
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any, Final, NoReturn
 
@@ -28,6 +30,10 @@ _FLOAT: Final = re.compile(r"[-+]?(\.[0-9]+|[0-9]+\.[0-9]*|[0-9]+(?=[eE]))([eE][
 _HARD_SPACE: Final = re.compile(r"(^ *-?|:)\xa0")
 _HARD_SPACE_CAUSE: Final = "A no-break space stands where YAML needs a plain one"
 _TEXT_TAGS: Final = ("!", "tag:yaml.org,2002:str")
+# libyaml compares each of these with all before it.
+_DIRECTIVE: Final = re.compile(r"(?<![^\n\x85\u2028\u2029])%TAG[ \t]")
+_MOST_DIRECTIVES: Final = 100
+_ESCAPES: Final = re.compile(r"\\\\|(\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w)")
 
 
 @dataclass(slots=True)
@@ -115,13 +121,29 @@ def read_document(path: Path) -> Document:
 
 
 def parse_document(text: str, name: str) -> Document:
+    if extra := next(islice(_DIRECTIVE.finditer(text), _MOST_DIRECTIVES, None), None):
+        line = text.count("\n", 0, extra.start()) + 1
+        raise BadInput(f"{name}:{line}: A file may have {_MOST_DIRECTIVES} %TAG lines at most.")
+    reader = _Reader(name, yaml.parse(_with_whole_characters(text), Loader=yaml.CBaseLoader))
     try:
-        return _Reader(name, yaml.parse(text, Loader=yaml.CBaseLoader)).document()
+        return reader.document()
+    except UnicodeDecodeError:
+        cause = "A tag here or below has a % escape that is not UTF-8."
+        raise BadInput(f"{name}:{reader.line}: {cause}") from None
     except yaml.MarkedYAMLError as error:
         raise BadInput(_syntax_error(error, text, name)) from None
     except yaml.reader.ReaderError as error:
         line = text.encode()[: error.position].count(b"\n") + 1
         raise BadInput(f"{name}:{line}: This is not YAML: it holds a control character.") from None
+
+
+def _with_whole_characters(text: str) -> str:
+    """JSON may write an emoji as a pair of escapes, which libyaml refuses."""
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+    return _ESCAPES.sub(lambda found: json.loads(f'"{found[1]}"') if found[1] else found[0], text)
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str, name: str) -> str:
@@ -145,6 +167,8 @@ class _Reader:
     def __init__(self, name: str, events: Iterator[Any]) -> None:
         self.name = name
         self.events = events
+        # Where the last node began.
+        self.line = 1
         self.anchors: dict[str, _Node] = {}
         self.flaws: list[tuple[int, Mistake]] = []
 
@@ -163,7 +187,7 @@ class _Reader:
         raise BadInput(f"{self.name}:{line}: {cause}")
 
     def _node(self, event: Any, path: KeyPath) -> _Node:
-        line = event.start_mark.line + 1
+        line = self.line = event.start_mark.line + 1
         if isinstance(event, yaml.AliasEvent):
             if (target := self.anchors.get(str(event.anchor))) is None:
                 self._stop(line, f"*{event.anchor} names no anchor that ends above it.")

@@ -55,9 +55,13 @@ def _url(url: str) -> str:
     if has_variable(url):
         return url
     wrong = BadInput("Expected an address such as http://10.0.0.5:8000, with no query.")
+    if len(url) > 2000:
+        raise wrong
     try:
         parts = urlsplit(url)
         reachable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        # A name with an empty or overlong part cannot even be looked up.
+        (parts.hostname or "").encode("idna")
     except ValueError:
         raise wrong from None
     if not reachable or parts.query or parts.fragment or re.search(r"\s", url):
@@ -68,6 +72,9 @@ def _url(url: str) -> str:
 
 
 def _pattern(pattern: str) -> str:
+    # Compiling can take time that grows with the square of the length.
+    if len(pattern) > 10_000:
+        raise BadInput("A regular expression may have 10,000 characters at most.")
     try:
         re.compile(pattern)
     except (re.error, RecursionError, OverflowError) as error:
@@ -97,7 +104,10 @@ def _args(given: Any) -> Any:
             mistakes.append(Mistake((str(flag),), "This value cannot be written as JSON."))
     if mistakes:
         refuse(mistakes)
-    return merge_args({}, args)
+    try:
+        return merge_args({}, args)
+    except BadInput as error:
+        raise ValueError(error.message) from None
 
 
 def _split(value: Any) -> Any:

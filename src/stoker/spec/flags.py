@@ -58,6 +58,7 @@ _SHORT: Final = {
 }
 _FLAG: Final = re.compile(r"--?[A-Za-z][\w.+-]*(=|$)")
 _NAME: Final = re.compile(r"[a-z][a-z0-9-]*(\.[\w-]+){0,16}", re.ASCII)
+_DEEPEST: Final = 32
 
 
 def flag_name(flag: str) -> str:
@@ -87,7 +88,22 @@ def check_flag(flag: str, value: object) -> str:
                 "Give each flag a key of its own.",
                 param=f"args.{name}",
             )
+    _check_depth(value)
     return name
+
+
+def _check_depth(value: object) -> None:
+    level = [value]
+    for _ in range(_DEEPEST + 1):
+        holders = [each for each in level if isinstance(each, dict | list)]
+        if not holders:
+            return
+        level = [
+            inner
+            for holder in holders
+            for inner in (holder.values() if isinstance(holder, dict) else holder)
+        ]
+    raise BadInput(f"A flag's value is nested more than {_DEEPEST} deep.")
 
 
 def parse_flags(argv: Sequence[str]) -> dict[str, Any]:
@@ -119,7 +135,8 @@ def _decoded(word: str, *, nested: bool) -> Any:
     """JSON where the engine would be handed the same thing again, and the word otherwise."""
     try:
         value = json.loads(word)
-        spelled = json.dumps(value, allow_nan=False)
+        # An escape for half of a character is JSON, and could not be stored once decoded.
+        spelled = json.dumps(value, allow_nan=False, ensure_ascii=False).encode().decode()
     except (ValueError, RecursionError):
         return word
     if nested or isinstance(value, dict):
@@ -153,6 +170,7 @@ def _with_key(within: object, keys: list[str], value: object) -> object:
         return value
     if isinstance(within, str):
         within = _decoded(within, nested=True)
+        _check_depth(within)
     mapping = within if isinstance(within, dict) else {}
     mapping[keys[0]] = _with_key(mapping.get(keys[0]), keys[1:], value)
     return mapping
