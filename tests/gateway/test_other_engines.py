@@ -1,9 +1,14 @@
 """Servers that speak OpenAI's API in ways that vLLM never does."""
 
 import json
+import socketserver
+import time
+from email.utils import formatdate
 
 import pytest
 
+from stoker.gateway.backoff import deferral
+from stoker.gateway.calls import Answer
 from tests.support.gateway import (
     CHAT,
     Scripted,
@@ -83,3 +88,63 @@ def test_an_own_route_takes_lines_of_json(rig):
     with Scripted({}) as engine:
         hosted(rig, engine, routes=("/bulk",)).http.post("/m/bulk", content=lines, headers=kind)
     assert engine.seen == [("POST /bulk HTTP/1.1", lines)]
+
+
+@pytest.mark.parametrize("count", [-5, 10**19])
+def test_an_impossible_count_of_tokens_is_not_recorded(rig, count):
+    with Scripted({"usage": {"prompt_tokens": count}}) as engine:
+        assert hosted(rig, engine).post(chat()).status_code == 200
+    assert tokens(rig) == [(0, 0)]
+
+
+@pytest.mark.parametrize(("status", "stream"), [(429, False), (429, True), (503, False)])
+def test_a_busy_engine_says_when_to_come_back(rig, status, stream):
+    error = {"error": {"message": "Slow down.", "code": "busy"}}
+    with Scripted(error, status=status, kind="application/json\r\nRetry-After: 7") as engine:
+        reply = hosted(rig, engine).post(chat(stream=stream))
+    assert (reply.status_code, reply.headers["retry-after"]) == (status, "7")
+    assert error["error"].items() <= reply.json()["error"].items()
+
+
+def test_a_wait_may_be_given_as_a_date_and_nonsense_is_ignored():
+    answer = Answer(429, b'{"error":{}}', "r0")
+    assert 50 < deferral(answer, formatdate(time.time() + 60).encode()).retry_after <= 60
+    assert not any(deferral(answer, text) for text in (b"", b"soon", b"-1", b"nan", b"inf"))
+
+
+def test_engines_that_hang_up_on_everyone_make_no_request_poisonous(gateway):
+    rig = gateway(stall_timeout=0.4)
+    with Scripted() as first, Scripted() as second:
+        first.RequestHandlerClass = second.RequestHandlerClass = socketserver.BaseRequestHandler
+        rig.publish(model(first, second, releases=[release(kind="urls")]))
+        assert rig.post(chat()).json()["error"]["code"] == "no_replica"
+
+
+@pytest.mark.slow
+def test_a_request_that_kills_hosted_engines_is_still_stopped(rig, engines):
+    rig.publish(model(*engines(2, poison="hemlock"), releases=[release(kind="urls")]))
+    assert rig.post(chat("hemlock")).json()["error"]["code"] == "poisonous_request"
+
+
+class Strict(socketserver.StreamRequestHandler):
+    """Refuses the fields that it does not know, and quotes the whole request."""
+
+    def handle(self):
+        head = b"".join(iter(self.rfile.readline, b"\r\n"))
+        body = json.loads(self.rfile.read(int(head.rpartition(b":")[2])))
+        self.server.seen.append("stream_options" in body)
+        if body.keys() <= {"model", "messages", "stream"}:
+            reply = f"200 X\r\n\r\ndata: {event(('a', 'stop'))}\n\n"
+        else:
+            reply = f"422 X\r\n\r\n{json.dumps({'detail': body})}"
+        self.wfile.write(f"HTTP/1.0 {reply}".encode())
+
+
+def test_an_engine_that_refuses_stream_options_is_asked_without_them(rig):
+    with Scripted() as engine:
+        engine.RequestHandlerClass = Strict
+        assert hosted(rig, engine).post(chat(stream=True, other=1)).status_code == 422
+        assert [text_of(rig.events(chat())) for _ in range(2)] == ["a", "a"]
+        own = chat(stream=True, stream_options={"include_usage": True})
+        assert rig.post(own).status_code == 422
+    assert engine.seen == [True, False, True, False, False, True]

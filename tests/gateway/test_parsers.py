@@ -1,6 +1,5 @@
 import contextlib
 import json
-from itertools import pairwise
 from types import SimpleNamespace
 
 from hypothesis import given
@@ -14,6 +13,7 @@ from stoker.gateway.stops import Stops
 from stoker.gateway.tap import Tap
 from stoker.spec.errors import BadInput
 from tests.support.gateway import events_of, text_of
+from tests.support.mutation import divided
 
 USAGE = {"include_usage": True}
 AWKWARD = st.lists(
@@ -27,11 +27,6 @@ JSON = st.recursive(
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(AWKWARD, inner, max_size=2),
     max_leaves=5,
 )
-
-
-def divided(data, cuts):
-    edges = sorted({0, len(data), *(cut % (len(data) + 1) for cut in cuts)})
-    return [data[start:end] for start, end in pairwise(edges)]
 
 
 def depth(value):

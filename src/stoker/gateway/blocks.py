@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from typing import Final
 
-from stoker.gateway.replay import Diverged, Event, Owed
+from stoker.gateway.replay import Diverged, Event, Marks, Owed
 
 # By the type of a delta, the field that holds its text.
 _TEXTS: Final = {
@@ -18,12 +18,12 @@ class BlocksReplay:
 
     def __init__(self, sent: list[Event]) -> None:
         self._owed = Owed()
-        self._marks: dict[Hashable, Hashable] = {}
+        self._marks = Marks()
         for event in sent:
             if field := _text_field(event):
                 self._owed.add(_place(event), event["delta"][field])
             elif event.get("type") != "ping":
-                self._marks[_place(event)] = _block(event)
+                self._marks.add(_place(event), event)
 
     def __call__(self, event: Event) -> list[Event | None]:
         place = _place(event)
@@ -31,8 +31,8 @@ class BlocksReplay:
             event["delta"][field] = self._owed.pay(place, event["delta"][field])
             if not event["delta"][field]:
                 return []
-        elif place in self._marks:
-            if self._marks.pop(place) != _block(event):
+        elif (first := self._marks.take(place)) is not None:
+            if _block(first) != _block(event):
                 raise Diverged
             return []
         if (self._owed or self._marks) and event.get("type") != "ping":

@@ -20,6 +20,7 @@ NULL: Final = Raw(b"null")
 encode: Final = msgspec.json.Encoder().encode
 decode: Final = msgspec.json.Decoder().decode
 split: Final = msgspec.json.Decoder(Fields).decode
+_whole_number: Final = msgspec.json.Decoder(int | None, strict=False).decode
 
 _STEPS: Final = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _OTHER: Final = bytes(set(range(256)) - set(b'"[]{}'))
@@ -82,8 +83,16 @@ def value(fields: Fields, name: str) -> Any:
     """A field decoded, or None if it is absent."""
     try:
         return decode(fields.get(name, NULL))
-    except (msgspec.DecodeError, UnicodeError) as error:
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise BadInput(f"`{name}` cannot be read: {error}.", param=name) from None
+
+
+def whole_number(fields: Fields, name: str) -> int | None:
+    """Engines also take `2.0` and `"2"`. None if the field is absent, or is something else."""
+    try:
+        return _whole_number(fields[name]) if name in fields else None
+    except (msgspec.DecodeError, UnicodeError):
+        return None
 
 
 def mapping(fields: Fields, name: str) -> dict[str, Any]:

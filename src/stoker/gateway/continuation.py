@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Final
 
-from stoker.gateway.bodies import value
+from stoker.gateway.bodies import value, whole_number
 from stoker.gateway.metering import Counts
 from stoker.gateway.replay import Diverged, Event, Owed
 from stoker.gateway.request import Request
@@ -119,8 +119,7 @@ def choices_in(request: Request) -> int:
 
 
 def _samples(request: Request) -> int:
-    n = value(request.fields, "n") if "n" in request.fields else 1
-    return max(1, n) if isinstance(n, int) else 1
+    return max(1, whole_number(request.fields, "n") or 1) if "n" in request.fields else 1
 
 
 def can_continue_on(capabilities: Capabilities) -> bool:
@@ -170,20 +169,20 @@ class Continuation:
     def fields(self, first: dict[str, Any], capabilities: Capabilities) -> dict[str, Any]:
         """The new request, from the fields of the first."""
         given, tokens = self._request.fields, self.tokens
-        length = value(given, "max_completion_tokens") or value(given, "max_tokens")
+        length = whole_number(given, "max_completion_tokens") or whole_number(given, "max_tokens")
         if self._request.route is COMPLETIONS:
             length = length or _COMPLETIONS_DEFAULT
         window = capabilities.max_model_len
         lengths = [n for n in (length, window and window - len(tokens.prompt)) if n]
         if not lengths:
             raise Diverged
-        self._room = min(map(int, lengths)) - len(tokens.output)
+        self._room = min(lengths) - len(tokens.output)
         takes = capabilities.fields
         dropped = _SPENT | (takes.get(CHAT.path, frozenset()) - takes[COMPLETIONS.path])
         return {name: raw for name, raw in first.items() if name not in dropped} | {
             "prompt": tokens.prompt + tokens.output[: len(tokens.output) - (self._room <= 0)],
             "max_tokens": max(1, self._room),
-            "min_tokens": max(0, int(value(given, "min_tokens") or 0) - len(tokens.output)),
+            "min_tokens": max(0, (whole_number(given, "min_tokens") or 0) - len(tokens.output)),
             "add_special_tokens": False,
             "return_token_ids": True,
             "stream_options": {"include_usage": True},

@@ -1,9 +1,10 @@
 """Carries a stream of events to its client, across as many attempts as it takes."""
 
+from codecs import BOM_UTF8
 from collections.abc import AsyncGenerator
 from typing import Final
 
-from stoker.gateway import fallback, replies
+from stoker.gateway import fallback, replies, translate
 from stoker.gateway.bodies import encode
 from stoker.gateway.calls import Answer, Stream
 from stoker.gateway.continuation import Tokens, choices_in, is_plain_text, usage_event
@@ -15,14 +16,16 @@ from stoker.gateway.relay import Cut, Relay, Relays, whole
 from stoker.gateway.replay import Diverged
 from stoker.gateway.resume import Resumer
 from stoker.gateway.tap import Tap
-from stoker.gateway.upstream import Lost
+from stoker.gateway.upstream import Lost, Reply
+from stoker.policy.retries import CUTS
 
 # A reply that comes all at once is over within this many reads, and is never delayed.
 _UNPACED_READS: Final = 4
 # A stream is taken to hang after this many times `stall_timeout`.
 _HANG: Final = 3
 _EVENTS: Final = b"text/event-stream"
-_EVENT_STARTS: Final = (b"data:", b"event:", b"id:", b":")
+_EVENT_STARTS: Final = (b"data:", b"event:", b"id:", b"retry:", b":")
+_BLANK: Final = b" \t\r\n" + BOM_UTF8
 
 
 class EventRelay(Relay):
@@ -33,6 +36,8 @@ class EventRelay(Relay):
         # What last cut the stream, and the tap's count of events at that time.
         self._loss = Lost("failed")
         self._cut_at = 0
+        # Cuts so far, and the tap's count of outputs at the last.
+        self._cuts, self._outputs = 0, -1
 
     def review(self, elapsed: float) -> None:
         super().review(elapsed)
@@ -44,12 +49,14 @@ class EventRelay(Relay):
                 self._reply.abort(Lost("stopped sending this stream"))
 
     async def _attempt(self, replica: Replica) -> Stream:
-        reply, tap = await self._send(replica), self._tap
+        tap = self._tap
+        tap.choices = choices_in(self._request)
+        reply = await self._send(replica)
         if reply.status >= 300:
-            raise Refused(replies.refusal(reply.status, await reply.rest(), replica))
+            reply = await self._without_options(reply, replica)
         # Small servers often leave out the type, or give a wrong one.
         labelled = reply.content_type.startswith(_EVENTS)
-        if not labelled and b"".join(reply.parts).lstrip().startswith(_EVENT_STARTS):
+        if not labelled and await _holds_events(reply):
             reply.content_type = _EVENTS
         elif not labelled:
             body, counts = replies.success(self._request, replica, await reply.rest())
@@ -63,6 +70,22 @@ class EventRelay(Relay):
                 raise self._failure(replica)
             first = tap.feed(data)
         return self._accept(reply, replica, self._events(first))
+
+    async def _without_options(self, reply: Reply, replica: Replica) -> Reply:
+        """Raises the refusal, unless its cause was the `stream_options` that the gateway added."""
+        request, body = self._request, await reply.rest()
+        named = b"stream_options" in body or b"include_usage" in body
+        foreign = replica.group.entry.kind in ("urls", "command")
+        added = self._tap.dialect is CHOICES and not request.stream_options
+        if reply.status in (400, 422) and named and foreign and added:
+            fields = translate.fields_for(request, replica.group)
+            fields.pop("stream_options", None)
+            reply = self._reply = await self._exchange.send(encode(fields), eager=True)
+            if reply.status < 300:
+                replica.pool.takes_stream_options = False
+                return reply
+            body = await reply.rest()
+        raise Refused(replies.refusal(reply.status, body, replica), reply.retry_after)
 
     async def _events(self, chunk: bytes) -> AsyncGenerator[bytes]:
         tap, pace = self._tap, self._relays.pacer.pace
@@ -87,10 +110,10 @@ class EventRelay(Relay):
                         pace(reply.connection)
                 if self._ended_well():
                     break
-                trouble = self._failure(replica)
-            except (Lost, Diverged) as error:
+                trouble = tap.fault if isinstance(tap.fault, Diverged) else self._failure(replica)
+            except Lost as error:
                 trouble = error
-            if tap.finishes >= choices_in(self._request) and not self._owes_usage(trouble):
+            if tap.finishes >= tap.choices and not self._owes_usage(trouble):
                 break
             if chunk:
                 self._with_reader = True
@@ -109,7 +132,7 @@ class EventRelay(Relay):
         tap = self._tap
         if not tap.finishes or tap.fault is not None:
             return False
-        if tap.dialect is not CHOICES or tap.finishes >= choices_in(self._request):
+        if tap.dialect is not CHOICES or tap.finishes >= tap.choices:
             return True
         # An engine that ignores `n` finishes fewer choices than were asked for.
         sent = tap.reread()
@@ -141,11 +164,17 @@ class EventRelay(Relay):
     async def _resume(self, trouble: Lost | Diverged) -> None:
         """Returns with a new attempt under way, or raises."""
         exchange, tap = self._exchange, self._tap
-        progressed = tap.events > self._cut_at
+        loss = trouble if isinstance(trouble, Lost) else self._loss
+        # Every attempt may bring a ping, so only output shows that the stream is getting on.
+        progressed, self._outputs = tap.outputs > self._outputs, tap.outputs
+        self._cuts += 1
+        if self._cuts > CUTS:
+            raise Cut(loss, "no retry is left")
         if (sent := tap.journal.events()) is None:
-            loss = trouble if isinstance(trouble, Lost) else self._loss
-            raise Cut(loss, "it is longer than the setting max_resume_bytes")
-        if self._resumer and progressed:
+            if tap.journal.outgrown:
+                raise Cut(loss, "it is longer than the setting max_resume_bytes")
+            raise Cut(loss, "it holds an event that cannot be read")
+        if self._resumer and tap.events > self._cut_at:
             self._resumer.progressed()
         resumer = self._resumer = self._resumer or Resumer(exchange, tap.dialect, sent)
         self._cut_at = tap.events
@@ -208,3 +237,12 @@ class EventRelay(Relay):
         if tokens.prompt:
             return tokens.counts(self._request)
         return Counts(counts.prompt if counts else 0, tap.outputs)
+
+
+async def _holds_events(reply: Reply) -> bool:
+    """Reads enough of the body to tell, and puts that back."""
+    head = b""
+    while len(head) < max(map(len, _EVENT_STARTS)) and (data := await reply.read()):
+        head = (head + data).lstrip(_BLANK)
+    reply.parts.insert(0, head)
+    return head.startswith(_EVENT_STARTS)

@@ -11,12 +11,13 @@ from xxhash import xxh3_64_intdigest as digest
 
 from stoker.gateway import fallback, replies, translate
 from stoker.gateway.access import Access
+from stoker.gateway.backoff import deferral
 from stoker.gateway.bodies import decode
 from stoker.gateway.calls import JSON, Answer
 from stoker.gateway.dispatch import Dispatcher
 from stoker.gateway.figures import LEFT, log, log_request
 from stoker.gateway.fleet import Group, Replica
-from stoker.gateway.health import Health
+from stoker.gateway.health import Health, hangs_up
 from stoker.gateway.metering import NOTHING, Counts, Meter
 from stoker.gateway.request import Request
 from stoker.gateway.routes import Route
@@ -47,9 +48,10 @@ class Poisonous(EngineError):
 class Refused(Lost):
     """The engine answered with an error. If no attempt does better, the client gets that."""
 
-    def __init__(self, answer: Answer) -> None:
+    def __init__(self, answer: Answer, retry_after: bytes = b"") -> None:
         super().__init__(f"failed: {replies.message_of(decode(answer.body)).rstrip('.')}")
         self.answer = answer
+        self.deferred = deferral(answer, retry_after)
 
 
 @dataclass(slots=True)
@@ -112,7 +114,8 @@ class Exchange:
                         reply = await self.send(translate.body_for(request, group))
                     body = b"".join(reply.parts)
                     if reply.status >= 300:
-                        raise Refused(replies.refusal(reply.status, body, replica))
+                        refusal = replies.refusal(reply.status, body, replica)
+                        raise Refused(refusal, reply.retry_after)
                     body, counts = replies.success(request, replica, body)
                 except Lost as loss:
                     if answer := await self.recover(loss):
@@ -188,6 +191,9 @@ class Exchange:
             return None
         if isinstance(loss, Refused):
             self.status = loss.answer.status
+            # Batches and checks keep their own pace, and record what the engine said.
+            if loss.deferred and not (request.call.batch or request.call.internal):
+                raise loss.deferred
             return loss.answer
         raise EngineError(f"The engine of {request.name!r} {loss} (replica {replica.id}).")
 
@@ -274,7 +280,7 @@ class Exchange:
             # It cost no engine anything, and the replica is now out of the way.
             return True
         history.failures += 1
-        spoke = isinstance(loss, Refused)
+        spoke, foreign = isinstance(loss, Refused), replica.group.entry.kind == "urls"
         if isinstance(loss, Stalled):
             history.moves += 1
         elif await self._parts.health.lives(replica, by_work=spoke):
@@ -284,7 +290,8 @@ class Exchange:
         elif spoke:
             if model.hosted and not model.usual:
                 return False
-        elif last or not progressed:
+        # A proxy whose engine is gone hangs up on every request, which looks like a death.
+        elif (last or not progressed) and not (foreign and await hangs_up(replica)):
             self._blame(replica, last=last and not progressed)
         return model.budget.withdraw(history.failures)
 

@@ -11,7 +11,7 @@ from typing import Final
 from stoker.engines.calls import progress_mark
 from stoker.gateway.bodies import encode
 from stoker.gateway.fleet import Fleet, Model, Replica
-from stoker.gateway.upstream import Lost
+from stoker.gateway.upstream import Lost, Unreachable
 from stoker.spec.errors import StokerError
 from stoker.spec.settings import Settings
 
@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 # A failed request waits at most this long to learn whether its engine lives.
 _VERDICT_WITHIN: Final = 1.0
 _PROBE_EVERY: Final = 1.0
+# A process that is dying may take connections for a moment after it has dropped others.
+_DEAD_WITHIN: Final = 0.2
 
 
 @dataclass(slots=True)
@@ -174,6 +176,19 @@ class Health:
             replica.blamed.clear()
             log.info("Replica %s works again.", replica.id)
             self._changed(replica.group.model)
+
+
+async def hangs_up(replica: Replica) -> bool:
+    """Whether it accepts a connection and drops it, as no dead process can."""
+    await asyncio.sleep(_DEAD_WITHIN)
+    try:
+        async with asyncio.timeout(_VERDICT_WITHIN):
+            await replica.pool.send(replica.pool.message(b"/health", b"", b"GET"), fresh=True)
+    except (Unreachable, TimeoutError, StokerError):
+        return False
+    except Lost:
+        return True
+    return False
 
 
 async def _watch_counters(replica: Replica, findings: _Findings, pause: float) -> None:

@@ -4,11 +4,16 @@ import zlib
 from collections.abc import Iterator
 from typing import Final
 
-from stoker.gateway.bodies import decode
+import msgspec
+
 from stoker.gateway.replay import Event
+from stoker.gateway.shapes import check_shape
+from stoker.spec.errors import EngineError
 
 # Events repeat one another, so a fold shrinks them some twenty times.
 _FOLD: Final = 1 << 13
+
+_decode: Final = msgspec.json.Decoder(Event).decode
 
 
 class Journal:
@@ -32,17 +37,30 @@ class Journal:
                 self._folded.append(zlib.compress(self._open, level))
             self._open = bytearray()
 
+    @property
+    def outgrown(self) -> bool:
+        return len(self._open) > self.room
+
     def events(self) -> list[Event] | None:
-        """None if the stream has outgrown the limit."""
-        if len(self._open) > self.room:
+        """None if the stream has outgrown the limit, or what was passed on unread is malformed."""
+        if self.outgrown:
             return None
-        return list(events_in(b"".join([*map(zlib.decompress, self._folded), self._open])))
+        try:
+            events = list(events_in(b"".join([*map(zlib.decompress, self._folded), self._open])))
+            for event in events:
+                check_shape(event)
+        except (EngineError, msgspec.ValidationError):
+            return None
+        return events
 
 
 def events_in(data: bytes) -> Iterator[Event]:
     for block in data.split(b"\n\n"):
         if payload := payload_of(block):
-            yield decode(payload)
+            try:
+                yield _decode(payload)
+            except (msgspec.DecodeError, UnicodeError, RecursionError):
+                raise EngineError("The engine sent an event that cannot be read.") from None
 
 
 def payload_of(block: bytes) -> bytes | None:

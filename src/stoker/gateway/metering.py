@@ -1,9 +1,9 @@
 """What requests used, counted in memory until the store takes it."""
 
 import re
-from typing import Final
+from typing import Annotated, Final
 
-from msgspec import Struct, ValidationError, convert
+from msgspec import Meta, Struct, ValidationError, convert
 
 from stoker.gateway.bodies import FALSE, NULL
 from stoker.gateway.request import Request
@@ -22,24 +22,27 @@ class Counts(Struct, frozen=True, gc=False):
 
 NOTHING: Final = Counts()
 
+# A count outside these bounds would credit a key, or overflow the store's sums.
+_Count = Annotated[int, Meta(ge=0, lt=1 << 31)]
+
 
 class _Details(Struct, gc=False):
-    cached_tokens: int | None = None
+    cached_tokens: _Count | None = None
 
 
 class Reported(Struct, gc=False):
     """A `usage` object, in the words of any route."""
 
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
+    prompt_tokens: _Count | None = None
+    completion_tokens: _Count | None = None
     prompt_tokens_details: _Details | None = None
-    input_tokens: int | None = None
-    output_tokens: int | None = None
+    input_tokens: _Count | None = None
+    output_tokens: _Count | None = None
     input_tokens_details: _Details | None = None
-    total_tokens: int | None = None
+    total_tokens: _Count | None = None
     # Anthropic leaves these two out of `input_tokens`.
-    cache_read_input_tokens: int | None = None
-    cache_creation_input_tokens: int | None = None
+    cache_read_input_tokens: _Count | None = None
+    cache_creation_input_tokens: _Count | None = None
 
     def counts(self) -> Counts:
         completion = self.completion_tokens or self.output_tokens or 0

@@ -1,6 +1,6 @@
 """Runs a cut request again from its start, and checks the new events against those sent."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator
 from typing import Any, Final
 
@@ -45,6 +45,26 @@ class Owed:
         if at + len(due) < len(sent):
             self._left[channel] = sent, at + len(due)
         return text[len(due) :]
+
+
+class Marks:
+    """The events without text that were sent, by place. A replay must repeat each of them."""
+
+    def __init__(self) -> None:
+        self._left: dict[Hashable, deque[Event]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._left)
+
+    def add(self, place: Hashable, event: Event) -> None:
+        self._left.setdefault(place, deque()).append(event)
+
+    def take(self, place: Hashable) -> Event | None:
+        if (events := self._left.get(place)) is None:
+            return None
+        if len(events) == 1:
+            del self._left[place]
+        return events.popleft()
 
 
 class _Choice:
@@ -141,21 +161,21 @@ class ItemsReplay:
 
     def __init__(self, sent: list[Event]) -> None:
         self._owed = Owed()
-        self._marks: dict[Hashable, Event] = {}
+        self._marks = Marks()
         self._ids: dict[str, str] = {}
         self._sequence = len(sent)
         for event in sent:
             if isinstance(event.get("delta"), str):
                 self._owed.add(_place(event), event["delta"])
             else:
-                self._marks[_place(event)] = event
+                self._marks.add(_place(event), event)
 
     def __call__(self, event: Event) -> list[Event | None]:
         if isinstance(event.get("delta"), str):
             event["delta"] = self._owed.pay(_place(event), event["delta"])
             if not event["delta"]:
                 return []
-        elif first := self._marks.pop(_place(event), None):
+        elif (first := self._marks.take(_place(event))) is not None:
             for part in ("response", "item"):
                 self._pair(event.get(part) or {}, first.get(part) or {})
             return []

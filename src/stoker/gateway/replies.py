@@ -44,7 +44,10 @@ def success(request: Request, replica: Replica, body: bytes) -> tuple[bytes, Cou
             raise Lost("sent only part of its answer") from None
         return body, NOTHING
     if summary.model != request.name and summary.model is not None:
-        body = encode(split(body) | {"model": request.name})
+        try:
+            body = encode(split(body) | {"model": request.name})
+        except UnicodeError:
+            raise Lost("sent an answer that is not UTF-8") from None
     if request.route.dialect:
         if body.find(_ABORTED) >= 0:
             raise Lost("aborted the request")
@@ -67,8 +70,12 @@ def _name_in(body: bytes) -> str | None:
 
 def with_both_names(data: bytes) -> bytes:
     """Clients read `reasoning` or `reasoning_content`, and an engine may write only one."""
-    if not _REASONING.search(data) or (b'"%s":' % _OLD in data and b'"%s":' % _NEW in data):
+    if not _REASONING.search(data):
         return data
+    if b'"%s":' % _OLD in data and b'"%s":' % _NEW in data:
+        # They may be in different events.
+        several = 0 <= data.find(b"\n\n") < len(data) - 2
+        return b"\n\n".join(map(with_both_names, data.split(b"\n\n"))) if several else data
     return _REASONING.sub(lambda text: b'"%s":%s,"%s":%s' % (_OLD, text[1], _NEW, text[1]), data)
 
 
@@ -95,8 +102,8 @@ def shaped(error: Any, status: int) -> dict[str, Any]:
 
 
 def message_of(error: Any) -> str:
-    if isinstance(error, dict):
-        for key in ("message", "error", "detail"):
-            if error.get(key):
-                return message_of(error[key])
+    while isinstance(error, dict) and (
+        inner := error.get("message") or error.get("error") or error.get("detail")
+    ):
+        error = inner
     return error if isinstance(error, str) else encode(error).decode()[:_QUOTED_ERROR]

@@ -1,7 +1,9 @@
 """Chooses how a cut stream goes on: from its token ids, or by a replay that is checked."""
 
+import msgspec
+
 from stoker.gateway import translate
-from stoker.gateway.bodies import decode, encode, value
+from stoker.gateway.bodies import encode, value
 from stoker.gateway.continuation import (
     Continuation,
     Tokens,
@@ -15,6 +17,10 @@ from stoker.gateway.fleet import Group
 from stoker.gateway.replay import Diverged, Event
 from stoker.gateway.routes import COMPLETIONS, DETOKENIZE, Route
 from stoker.gateway.upstream import Lost
+
+
+class _Detokenized(msgspec.Struct):
+    prompt: str
 
 
 class Resumer:
@@ -68,7 +74,10 @@ class Resumer:
                 raise Lost(f"answered {reply.status}")
             if reply.status != 200:
                 raise Diverged
-            return str(decode(b"".join(reply.parts))["prompt"])
+            try:
+                return msgspec.json.decode(b"".join(reply.parts), type=_Detokenized).prompt
+            except (msgspec.DecodeError, UnicodeError, RecursionError):
+                raise Diverged from None
 
         continuation = Continuation(request, sent, self.tokens)
         await continuation.align(detokenize)

@@ -1,6 +1,8 @@
 """Turns an engine's bytes into whole events for the client, and notes what they say. No I/O."""
 
 import re
+from codecs import BOM_UTF8
+from collections.abc import Iterable
 from functools import partial
 from typing import Any, Final
 
@@ -10,14 +12,19 @@ from stoker.gateway.bodies import decode, encode
 from stoker.gateway.dialects import Dialect, Filter
 from stoker.gateway.journal import Journal, events_in, payload_of
 from stoker.gateway.metering import Counts, counts_of
-from stoker.gateway.replay import Event
+from stoker.gateway.replay import Diverged, Event
 from stoker.gateway.replies import with_both_names
 from stoker.gateway.request import Request
 from stoker.gateway.routes import CHAT
+from stoker.gateway.shapes import check_shape
+from stoker.spec.errors import EngineError
 
 _END: Final = b"\n\n"
+_RETURN: Final = ord("\r")
+# A list that is never closed matches too, or each of many would be searched to the end.
+_IDS: Final = re.compile(rb'token_ids": ?\[[^\]]*(?:\]|(?=\n\n)|(?<!\n)\Z)')
 # Token ids are asked for in case of a cut, and a client that did not ask does not get them.
-_without_ids: Final = partial(re.compile(rb'token_ids": ?\[[^\]]*\]').sub, b'token_ids":null')
+_without_ids: Final = partial(_IDS.sub, b'token_ids":null')
 
 
 class Tap:
@@ -26,6 +33,8 @@ class Tap:
         self.journal = Journal(limit)
         # Events passed on, those with output among them, and the choices that have finished.
         self.events = self.outputs = self.finishes = 0
+        # How many choices the request asks for.
+        self.choices = 1
         self.usage: dict[str, Any] = {}
         self.wants_usage = not dialect.closing or request.stream_options.get("include_usage")
         self._name = request.name
@@ -41,7 +50,9 @@ class Tap:
         self.fault: Any = None
         self.over = False
         self._filters = filters
-        self._pending = b""
+        self._pending: list[bytes] = []
+        # Whether the last read ended in a carriage return, whose line feed may be still to come.
+        self._returned = False
         self._renaming: tuple[bytes, bytes] | None = None
         self._learned = self._direct = False
 
@@ -64,8 +75,10 @@ class Tap:
         """The engine's own count, if it has given one."""
         # Usage may have come on an event that was not decoded.
         if self._last and b'"usage"' in self._last:
-            for event in events_in(self._last):
-                self.usage = event.get("usage") or self.usage
+            try:
+                self._take_usage(events_in(self._last))
+            except EngineError:
+                self._last = b""
         return counts_of(self.usage) if self.usage else None
 
     def reread(self) -> list[Event]:
@@ -74,10 +87,13 @@ class Tap:
             return []
         self.finishes = sum(map(self.dialect.finishes, events))
         if not self.counts():
-            for event in events:
-                if isinstance(usage := event.get("usage"), dict):
-                    self.usage = usage
+            self._take_usage(events)
         return events
+
+    def _take_usage(self, events: Iterable[Event]) -> None:
+        for event in events:
+            if (usage := event.get("usage")) and isinstance(usage, dict):
+                self.usage = usage
 
     def _emit(self, data: bytes) -> bytes:
         self.journal.add(data)
@@ -87,10 +103,24 @@ class Tap:
             data = _without_ids(data)
         return with_both_names(data) if self._chat else data
 
+    def _blocks(self, data: bytes) -> list[bytes]:
+        """The events that `data` completes. A long one is joined once, when its end has come."""
+        if self._returned or _RETURN in data:
+            data = data.removeprefix(b"\n") if self._returned else data
+            self._returned = data.endswith(b"\r")
+            data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        if pending := self._pending:
+            if (pending[-1][-1:] + data).find(_END) < 0:
+                pending += (data,) if data else ()
+                return []
+            data = b"".join([*pending, data])
+        *blocks, rest = data.split(_END)
+        self._pending = [rest] if rest else []
+        return blocks
+
     def _examine(self, data: bytes) -> bytes:
-        *blocks, self._pending = (self._pending + data).replace(b"\r\n", b"\n").split(_END)
         kept: list[bytes] = []
-        for block in blocks:
+        for block in self._blocks(data):
             if self.over:
                 break
             if self._learned and not self._filters and block.find(self.dialect.marker) >= 0:
@@ -103,11 +133,17 @@ class Tap:
                 kept += self._read(block)
             except (msgspec.DecodeError, UnicodeError, AttributeError, TypeError, RecursionError):
                 self.fault = "It sent an event that cannot be read"
+            except Diverged as error:
+                # The events before it are counted, so the client must still get them.
+                self.fault = error
             self.over = self.ended or self.fault is not None
-        self._direct = self._learned and not (self._filters or self._pending)
+        # An event of several choices has several markers, and would hide an event that has none.
+        unsure = self._filters or self._pending or self._returned or self.choices > 1
+        self._direct = self._learned and not unsure
         return self._emit(_END.join(kept) + _END) if kept else b""
 
     def _read(self, block: bytes) -> list[bytes]:
+        block = block.removeprefix(BOM_UTF8)
         payload = payload_of(block)
         if payload is None:
             # A comment keeps a connection alive. Before the first event it would rule out a retry.
@@ -121,6 +157,7 @@ class Tap:
             return []
         if not self._filters:
             return [self._learn(event, block)] if self._note(event) else []
+        check_shape(event)
         return [
             self._learn(each, self.dialect.encode(each))
             for each in self._filtered(event)

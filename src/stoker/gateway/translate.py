@@ -62,7 +62,12 @@ def _prepare_for_a_cut(fields: dict[str, Any], request: Request, known: frozense
             fields["seed"] = request.seed
     elif request.route.dialect and request.route.dialect.closing:
         options = request.stream_options
-        fields["stream_options"] = options | {"include_usage": True} if options else _WITH_USAGE
+        if options:
+            fields["stream_options"] = options | {"include_usage": True}
+        elif request.replica is None or request.replica.pool.takes_stream_options:
+            fields["stream_options"] = _WITH_USAGE
+        else:
+            fields.pop("stream_options", None)
         # vLLM leaves the echoed prompt out when it returns ids.
         if "return_token_ids" in known and fields.get("echo", NULL) in (NULL, FALSE):
             request.ids_added = fields.get("return_token_ids") != TRUE

@@ -56,6 +56,7 @@ class Reply:
         "error",
         "movable",
         "parts",
+        "retry_after",
         "status",
         "unread",
         "unwanted",
@@ -70,6 +71,7 @@ class Reply:
         self.movable = movable
         self.status = 0
         self.content_type = JSON
+        self.retry_after = b""
         self.parts: list[bytes] = []
         self.unread = 0
         self.unwanted = False
@@ -177,6 +179,9 @@ class Connection(asyncio.Protocol):
             self.reply.content_type = value
         elif name == b"content-length" or name == b"transfer-encoding":
             self._framed = True
+        elif name == b"retry-after":
+            assert self.reply
+            self.reply.retry_after = value
 
     def on_headers_complete(self) -> None:
         assert self.reply and self._parser
@@ -223,6 +228,8 @@ class Pool:
         self.idle: list[Connection] = []
         self.open: set[Reply] = set()
         self.closed = False
+        # False once the engine has refused a stream with that field, and served it without.
+        self.takes_stream_options = True
         address = endpoint.address
         self._socket = address.removeprefix("unix:") if address.startswith("unix:") else None
         self._url = urlsplit("http://localhost" if self._socket else address)

@@ -4,6 +4,8 @@ from collections import OrderedDict
 from typing import Final
 
 ATTEMPTS: Final = 8
+# A stream's count of attempts starts anew with each that adds to it, but not for ever.
+CUTS: Final = 100
 QUARANTINE: Final = 300.0
 
 # Enough for every stream of a large gateway to move at once when a node dies.
