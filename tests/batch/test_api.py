@@ -29,7 +29,8 @@ def test_files_are_kept_paged_and_deleted_and_belong_to_their_key(server):
     for attempt in (other.files.retrieve, other.files.content, other.files.delete):
         with pytest.raises(openai.NotFoundError):
             attempt(made[0].id)
-    assert server.http.get("/v1/files").status_code == 401
+    stranger = server.http.get("/v1/files")
+    assert (stranger.status_code, stranger.headers["www-authenticate"]) == (401, "Bearer")
 
     for file in mine.files.list(limit=1):
         assert mine.files.delete(file.id).deleted

@@ -108,6 +108,17 @@ def test_a_wrong_base_url_is_told_the_right_one(server, path, words):
     assert words in error_of(server.admin.post(path, json={}), 404)
 
 
+@pytest.mark.parametrize("prefix", ["", "/chat"])
+def test_anthropics_sdk_can_read_that_there_are_no_message_batches(server, prefix):
+    for method, path in [("POST", "/v1/messages/batches"), ("GET", "/v1/messages/batches/1")]:
+        reply = server.admin.request(method, prefix + path)
+        error = {
+            "type": "not_found_error",
+            "message": f"There is no route {method} {prefix}{path}.",
+        }
+        assert (reply.status_code, reply.json()) == (404, {"type": "error", "error": error})
+
+
 def test_a_wrong_method_is_told_every_right_one(server):
     assert server.admin.post("/admin/v1/models/chat").headers["allow"] == "GET, PUT, DELETE"
 

@@ -27,6 +27,11 @@ def with_anthropic_errors(app: ASGIApp) -> ASGIApp:
     return reshaped
 
 
+def is_anthropics(path: str) -> bool:
+    """Whether a path lies under the Messages API, at the root or under a model's name."""
+    return "/v1/messages/" in path
+
+
 class _Reshaping:
     def __init__(self, send: Send) -> None:
         self._send = send
@@ -43,11 +48,11 @@ class _Reshaping:
         body = message["body"]
         if body and self._status >= 400:
             request_id = self._headers[b"request-id"].decode()
-            message["body"] = encode(_error(self._status, body) | {"request_id": request_id})
+            message["body"] = encode(error_of(self._status, body) | {"request_id": request_id})
             self._headers[b"content-length"] = b"%d" % len(message["body"])
             await self._start()
         elif body.startswith(_ERROR_EVENT):
-            error = _error(500, body.removeprefix(_ERROR_EVENT))
+            error = error_of(500, body.removeprefix(_ERROR_EVENT))
             message["body"] = b"%s%s\n\n" % (_ERROR_EVENT, encode(error))
         await self._send(message)
 
@@ -58,6 +63,7 @@ class _Reshaping:
         )
 
 
-def _error(status: int, body: bytes) -> dict[str, Any]:
+def error_of(status: int, body: bytes) -> dict[str, Any]:
+    """Anthropic's form of an error that has OpenAI's."""
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
     return {"type": "error", "error": {"type": kind, "message": message_of(decode(body))}}

@@ -14,13 +14,18 @@ def error_body(error: StokerError) -> bytes:
     return encode({"error": _describe(error)})
 
 
-def error_headers(error: StokerError) -> dict[str, str]:
-    headers = {}
+def error_headers(error: StokerError) -> list[tuple[bytes, bytes]]:
+    headers = []
     if error.retry_after is not None:
-        headers["retry-after"] = str(math.ceil(error.retry_after))
+        headers.append((b"retry-after", b"%d" % math.ceil(error.retry_after)))
     if error.status == 401:
-        headers["www-authenticate"] = "Bearer"
+        headers.append((b"www-authenticate", b"Bearer"))
     return headers
+
+
+def error_text(error: StokerError) -> str:
+    """A message may quote text that is not valid Unicode."""
+    return error.message.encode(errors="replace").decode()
 
 
 def error_event(error: StokerError, *, named: bool = False) -> bytes:
@@ -35,8 +40,7 @@ def error_event(error: StokerError, *, named: bool = False) -> bytes:
 def _describe(error: StokerError) -> dict[str, Any]:
     kind = "invalid_request_error" if error.status < 500 else "server_error"
     return {
-        # A message may quote text that is not valid Unicode.
-        "message": error.message.encode(errors="replace").decode(),
+        "message": error_text(error),
         "type": _TYPES.get(error.status, kind),
         "param": error.param,
         "code": error.code,

@@ -1,4 +1,4 @@
-"""Every failure behind FastAPI, in OpenAI's shape."""
+"""Every failure behind FastAPI, in OpenAI's shape unless the path is Anthropic's."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -6,9 +6,11 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.routing import Match
 
+from stoker.api import anthropic
 from stoker.api.errors import error_body, error_headers
 from stoker.gateway.routes import ROUTES
 from stoker.spec.errors import BadInput, NotFound, StokerError
@@ -18,7 +20,9 @@ _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE")
 
 
 def refusal(error: StokerError) -> Response:
-    return Response(error_body(error), error.status, error_headers(error), "application/json")
+    reply = Response(error_body(error), error.status, media_type="application/json")
+    reply.raw_headers += error_headers(error)
+    return reply
 
 
 def install(app: FastAPI) -> None:
@@ -38,7 +42,7 @@ def install(app: FastAPI) -> None:
     async def framework(request: Request, error: HTTPException) -> Response:
         route = f"{request.method} {request.scope['path']}"
         if error.status_code == NotFound.status:
-            return refusal(NotFound(f"There is no route {route}.{_hint(request.scope['path'])}"))
+            return _no_route(route, request.scope["path"])
         reply = refusal(BadInput(f"{route}: {error.detail}"))
         reply.status_code = error.status_code
         reply.headers.update(error.headers or {})
@@ -53,6 +57,13 @@ def install(app: FastAPI) -> None:
         # The exception goes on to uvicorn, which logs it and closes the connection.
         reply.headers["connection"] = "close"
         return reply
+
+
+def _no_route(route: str, path: str) -> Response:
+    error = NotFound(f"There is no route {route}.{_hint(path)}")
+    if anthropic.is_anthropics(path):
+        return JSONResponse(anthropic.error_of(error.status, error_body(error)), error.status)
+    return refusal(error)
 
 
 def _hint(path: str) -> str:

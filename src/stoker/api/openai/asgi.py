@@ -50,8 +50,7 @@ async def respond(
 
 
 async def refuse(send: Send, error: StokerError, headers: Iterable[Header] = ()) -> None:
-    own = [(name.encode(), text.encode()) for name, text in error_headers(error).items()]
-    await respond(send, error.status, error_body(error), [*own, *headers])
+    await respond(send, error.status, error_body(error), [*error_headers(error), *headers])
 
 
 class Watchers:

@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.types import Receive, Scope, Send
 
 from stoker.api.admin.services import Services
-from stoker.api.errors import error_headers
+from stoker.api.errors import error_headers, error_text
 from stoker.api.openai.app import UNBUFFERED
 from stoker.api.openai.asgi import ClientLeft, Header, Watchers, read_body, respond
 from stoker.compat.llm_engine.wire import present
@@ -133,8 +133,7 @@ class Endpoint:
                 if reply is not None:
                     await respond(send, 200, bodies.encode(reply), ask.headers)
         except StokerError as error:
-            head = [(name.encode(), text.encode()) for name, text in error_headers(error).items()]
-            detail = bodies.encode({"detail": error.message.encode(errors="replace").decode()})
-            await respond(send, error.status, detail, head + (ask.headers if ask else []))
+            head = error_headers(error) + (ask.headers if ask else [])
+            await respond(send, error.status, bodies.encode({"detail": error_text(error)}), head)
         except ClientLeft:
             pass

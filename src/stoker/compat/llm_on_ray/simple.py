@@ -7,7 +7,7 @@ from typing import Final
 from msgspec.json import encode
 
 from stoker.api.answers import Document, document_of, events_of
-from stoker.api.errors import error_headers
+from stoker.api.errors import error_headers, error_text
 from stoker.api.openai.app import UNBUFFERED
 from stoker.api.openai.asgi import (
     App,
@@ -67,9 +67,8 @@ class SimpleApp:
             with self._watchers.over(receive):
                 await answer(call, question, marks, send)
         except StokerError as error:
-            marks += [(key.encode(), text.encode()) for key, text in error_headers(error).items()]
-            message = error.message.encode(errors="replace").decode()
-            await respond(send, error.status, encode(message), marks)
+            marks += error_headers(error)
+            await respond(send, error.status, encode(error_text(error)), marks)
         except ClientLeft:
             pass
 
