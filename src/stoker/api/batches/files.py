@@ -8,8 +8,9 @@ from fastapi import APIRouter, Depends, Query, Request
 from fastapi.responses import StreamingResponse
 
 from stoker.api.admin.services import Using
-from stoker.api.batches.common import Caller, lifetime, listing
+from stoker.api.batches.expiry import lifetime
 from stoker.api.batches.form import OVERHEAD, Form
+from stoker.api.owned import Caller, listing
 from stoker.batch.uploads import Files, too_large
 from stoker.spec.errors import BadInput
 from stoker.store.files import File

@@ -8,8 +8,9 @@ from fastapi import APIRouter, Depends, Query, Request
 from msgspec import Meta, Struct
 
 from stoker.api.admin.services import Using
-from stoker.api.batches.common import Caller, lifetime, listing
+from stoker.api.batches.expiry import lifetime
 from stoker.api.openai.asgi import ClientLeft, read_body
+from stoker.api.owned import Caller, listing
 from stoker.batch.operations import Batches
 from stoker.gateway import bodies
 from stoker.spec.batches import CHAT, BatchOptions, BatchState

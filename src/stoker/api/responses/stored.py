@@ -9,8 +9,8 @@ from fastapi.responses import StreamingResponse
 from msgspec.json import encode
 
 from stoker.api.admin.services import LARGEST_ID, Using
-from stoker.api.batches.common import Caller, listing
 from stoker.api.openai.app import UNBUFFERED
+from stoker.api.owned import Caller, listing
 from stoker.api.responses.create import ending_well
 from stoker.responses import items
 from stoker.responses.archive import Archive
