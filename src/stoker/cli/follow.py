@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from stoker.spec.config import Config
 
 T = TypeVar("T")
+# Sleeps for some seconds, or raises to end the wait.
+Pause = Callable[[float], object]
 
 POLL = 0.3
 _SILENCE = 10.0
@@ -42,7 +44,7 @@ class Follower:
         client: Client,
         stages: Stages,
         config: "Config | None" = None,
-        pause: Callable[[float], object] = time.sleep,
+        pause: Pause = time.sleep,
     ) -> None:
         self.client = client
         self.stages = stages

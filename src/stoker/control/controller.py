@@ -68,11 +68,10 @@ class Controller:
         # Engines are launched first: nothing else waits for this import.
         await self.started.wait()
         from stoker.control.rollouts.driver import Rollouts
+        from stoker.control.rollouts.run import Tools
 
-        rollouts = Rollouts(
-            self._settings, self._database, self._runtime, self._gateway, self._epoch
-        )
-        await rollouts.run()
+        tools = Tools(self._settings, self._database, self._runtime, self._gateway, self._epoch)
+        await Rollouts(tools).run()
 
     async def _reconcile(self) -> None:
         trouble: Exception | None = None

@@ -80,11 +80,6 @@ def of_model(conn: sa.Connection, model: str) -> list[ReplicaRow]:
     return [_decode(row) for row in conn.execute(_OLDEST_FIRST.where(table.c.model == model))]
 
 
-def of_release(conn: sa.Connection, release: int) -> list[ReplicaRow]:
-    """Oldest first, with those that have ended."""
-    return [_decode(row) for row in conn.execute(_OLDEST_FIRST.where(table.c.release == release))]
-
-
 def add(conn: sa.Connection, rows: Sequence[ReplicaRow]) -> None:
     if rows:
         conn.execute(table.insert(), [_encode(row) for row in rows])

@@ -55,8 +55,9 @@ def report(conn: Connection, news: Report) -> None:
     conn.execute(statement.on_conflict_do_update(index_elements=["id"], set_=values))
 
 
-def reports(conn: Connection, within: float = HEARD_WITHIN) -> list[Report]:
-    recent = sa.select(gateways.c.report).where(gateways.c.heard > Database.now(conn) - within)
+def reports(conn: Connection) -> list[Report]:
+    since = Database.now(conn) - HEARD_WITHIN
+    recent = sa.select(gateways.c.report).where(gateways.c.heard > since)
     return [msgspec.json.decode(document, type=Report) for document in conn.scalars(recent)]
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from stoker import server
-from stoker.cli.follow import Follower
+from stoker.cli.follow import Follower, Pause
 from stoker.cli.stages import open_stages
 from stoker.client import Client, EngineError, StokerError
 from stoker.spec.config import load_settings
@@ -16,8 +16,6 @@ from stoker.spec.home import Home
 from stoker.spec.lifecycles import ModelState
 from stoker.spec.model import ModelSpec
 from stoker.spec.progress import Cancelled
-
-Pause = Callable[[float], object]
 
 
 def with_own_server(

@@ -2,13 +2,14 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
 import msgspec
 
 from stoker.cli.batch.remote import Batch, Remote
+from stoker.cli.follow import Pause
 from stoker.cli.output import counted
 from stoker.cli.stages import open_stages
 from stoker.client import Unavailable
@@ -39,7 +40,7 @@ class _Result(msgspec.Struct):
     error: dict[str, str] | None
 
 
-def follow(remote: Remote, id: str, pause: Callable[[float], object] = time.sleep) -> Batch:
+def follow(remote: Remote, id: str, pause: Pause = time.sleep) -> Batch:
     """The batch, once it has ended."""
     samples: deque[tuple[float, int, int]] = deque(maxlen=int(_RECENT / _POLL))
     heard, doing = time.monotonic(), None

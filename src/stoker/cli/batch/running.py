@@ -18,6 +18,7 @@ from stoker.batch.spool import Spool
 from stoker.cli.batch import report
 from stoker.cli.batch.record import Ledger, Record, digest
 from stoker.cli.batch.remote import Batch, Remote
+from stoker.cli.follow import Pause
 from stoker.cli.output import note, say
 from stoker.client import BadInput, Client, Conflict, ModelSpec, NotFound, StokerError, Unavailable
 from stoker.spec.batches import CHAT, COMPLETIONS, EMBEDDINGS, BatchOptions
@@ -144,7 +145,7 @@ def _check_here(order: Order, folder: Path) -> None:
             raise BadInput(_refusal(order, msgspec.to_builtins(problems)))
 
 
-def _run(order: Order, ledger: Ledger, remote: Remote, pause: Callable[[float], object]) -> int:
+def _run(order: Order, ledger: Ledger, remote: Remote, pause: Pause) -> int:
     record = ledger.record
     if record.batch:
         note(f"Carrying on with {record.batch}.")

@@ -7,14 +7,11 @@ from typing import Final, NoReturn
 
 from stoker.control.rollouts.run import POLL, Rejected, Run, Tools
 from stoker.control.rollouts.stages import CANCELLED, STAGES, outcome
-from stoker.gateway.calls import Inference
-from stoker.runtimes.base import Runtime
 from stoker.spec.errors import StokerError
 from stoker.spec.plan import Target
 from stoker.spec.rollouts import RolloutState, Stage
-from stoker.spec.settings import Settings
 from stoker.store import rollouts
-from stoker.store.database import Database, Deposed, StoreDown
+from stoker.store.database import Deposed, StoreDown
 
 log = logging.getLogger(__name__)
 
@@ -27,15 +24,8 @@ class Abandoned(Exception):
 
 
 class Rollouts:
-    def __init__(
-        self,
-        settings: Settings,
-        database: Database,
-        runtime: Runtime,
-        gateway: Inference,
-        epoch: int,
-    ) -> None:
-        self._tools = Tools(settings, database, runtime, gateway, epoch)
+    def __init__(self, tools: Tools) -> None:
+        self._tools = tools
 
     async def run(self) -> None:
         loop, changed = asyncio.get_running_loop(), asyncio.Event()
