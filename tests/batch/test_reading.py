@@ -193,6 +193,11 @@ def test_a_refusal_names_its_cause(record, cause):
         RowReader(None, BatchOptions(), None, SETTINGS.max_depth).read(record, 0)
 
 
+def test_a_number_is_read_whole_wherever_a_read_ends():
+    found = records.records(io.BytesIO(b"[" + b"-1.5e+30," * 70_000 + b"1]"), 1 << 20, 99)
+    assert {record for _, record in found} == {"-1.5e+30", "1"}
+
+
 PLAIN = [{"prompt": "a", "response": 1}, {"messages": [{"content": "b"}], "custom_id": 2}, -1.5e30]
 WORDS = [b"\n", b"\r", b'"', b"[", b"]", b"{", b"}", b",", b"\\", b"\\ud83d", b"1e999", b"\xff"]
 

@@ -260,6 +260,21 @@ def test_an_odd_event_that_went_unread_matters_only_after_a_cut(run, odd):
     assert "an event that cannot be read" in run(CHAT, chat(), [wire(events[:2])])[1]
 
 
+def test_the_model_is_named_as_called_though_the_first_event_names_none(run):
+    events = [{"choices": [choice("")]}, *TEXT]
+    body, error = run(CHAT, chat(), [wire([event]) for event in events])
+    assert (text_in(body), b"served" in body, error) == ("abc", False, None)
+
+
+def test_an_answer_that_cannot_be_mended_is_the_engines_failure(run):
+    assert "cannot be read" in run(CHAT, chat(model="small", stop="x"), [b"[1]"], kind=JSON)[1]
+
+
+def test_a_message_whose_delta_is_no_object_ends_with_an_error_after_a_cut(run):
+    first = [*BLOCKS[:3], block("") | {"delta": "a"}]
+    assert "different answer" in run(MESSAGES, chat(), [wire(first)], [wire(BLOCKS)])[1]
+
+
 def test_pings_do_not_keep_a_stream_retrying(run):
     body, error = run(MESSAGES, chat(), [wire([*BLOCKS[:3], {"type": "ping"}])])
     assert (body.count(b"event: ping"), "ended its stream" in error) == (ATTEMPTS, True)

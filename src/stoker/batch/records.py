@@ -122,7 +122,9 @@ def _end_of_value(window: "_Window", max_row: int) -> int:
             raise Unreadable("invalid_json", f"This is not valid JSON: {cause}.", line) from None
         if end - window.at > max_row:
             raise _too_long(window.line, max_row)
-        return end
+        # A number that the window cuts, as in `1.5e+`, looks whole.
+        if len(window.text) - end > 2 or not window.widen():
+            return end
 
 
 def _too_long(line: int, max_row: int) -> Unreadable:

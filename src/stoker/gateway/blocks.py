@@ -41,7 +41,8 @@ class BlocksReplay:
 
 
 def _text_field(event: Event) -> str | None:
-    delta = event.get("delta") or {}
+    if not isinstance(delta := event.get("delta"), dict):
+        return None
     field = _TEXTS.get(delta.get("type", ""))
     return field if isinstance(delta.get(field), str) else None
 

@@ -1,8 +1,11 @@
 """Makes `transformers serve` keep OpenAI's promises, and refuses what it would ignore."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Final
+
+from msgspec import DecodeError
 
 from stoker.gateway.bodies import Fields, decode, encode, value
 from stoker.gateway.media import names_a_place
@@ -10,7 +13,7 @@ from stoker.gateway.replay import Event
 from stoker.gateway.request import Request
 from stoker.gateway.routes import CHAT, COMPLETIONS, RESPONSES
 from stoker.gateway.stops import Stops
-from stoker.gateway.upstream import Reply
+from stoker.gateway.upstream import Lost, Reply
 from stoker.spec.errors import BadInput
 
 _COMMON: Final = {"model", "stream", "temperature", "top_p", "seed"}
@@ -84,9 +87,10 @@ async def fetch(fields: dict[str, Any], send: Callable[[bytes], Awaitable[Reply]
         reply = await send(encode(fields | {"prompt": prompt}))
         if reply.status != 200:
             return reply
-        answer = decode(b"".join(reply.parts))
-        choices += [choice | {"index": index} for choice in answer["choices"]]
-        usage.update({name: n for name, n in answer["usage"].items() if isinstance(n, int)})
+        with _reading():
+            answer = decode(b"".join(reply.parts))
+            choices += [choice | {"index": index} for choice in answer["choices"]]
+            usage.update({name: n for name, n in answer["usage"].items() if isinstance(n, int)})
     reply.parts = [encode(answer | {"choices": choices, "usage": dict(usage)})]
     return reply
 
@@ -95,10 +99,19 @@ def mend_reply(request: Request, body: bytes) -> bytes:
     """The engine leaves the stop string in its answer."""
     if not (stop := value(request.fields, "stop")):
         return body
-    reply = decode(body)
-    for choice in reply.get("choices") or ():
-        _apply(Stops(stop), choice)
+    with _reading():
+        reply = decode(body)
+        for choice in reply.get("choices") or ():
+            _apply(Stops(stop), choice)
     return encode(reply)
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except (DecodeError, UnicodeError, AttributeError, TypeError, KeyError, RecursionError):
+        raise Lost("sent an answer that cannot be read") from None
 
 
 class MendEvents:

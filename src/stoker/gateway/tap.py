@@ -123,7 +123,9 @@ class Tap:
         for block in self._blocks(data):
             if self.over:
                 break
-            if self._learned and not self._filters and block.find(self.dialect.marker) >= 0:
+            # The first event that names the model is read, however late it comes.
+            known = self._learned or (self.outputs and block.find(b'"model"') < 0)
+            if known and not self._filters and block.find(self.dialect.marker) >= 0:
                 self.events += 1
                 self.outputs += 1
                 self._last = block
@@ -196,5 +198,5 @@ class Tap:
             for written in re.findall(pattern, block):
                 if decode(written.partition(b":")[2]) == name:
                     self._renaming = written, b'"model":' + encode(self._name)
-        self._learned = self._learned or bool(name) or self.dialect.is_output(event)
+        self._learned = self._learned or (isinstance(name, str) and bool(name))
         return block
