@@ -91,6 +91,24 @@ def test_batch_work_leaves_room_and_tells_the_engine_its_place(rig, engine):
     }
 
 
+@pytest.mark.parametrize("where", ["here", "on another gateway"])
+def test_batch_work_gives_way_while_people_use_the_model(gateway, engine, where):
+    rig = gateway().publish(model(engine, batch_concurrent=2))
+    front = rig if where == "here" else gateway()
+    rig.gateway.set_backlog("m", 1000)
+
+    def noticed():
+        assert front.post(chat(max_tokens=1)).status_code == 200
+        return rig.gateway.fleet.models["m"].last_interactive > 0
+
+    until(noticed)
+    engine.set(frozen=True)
+    calls = [submit(rig, "row", batch=True) for _ in range(10)]
+    until(lambda: (rig.load().running, rig.load().queued) == (2, 8))
+    engine.set(frozen=False)
+    assert {call.result(60).status for call in calls} == {200}
+
+
 @pytest.mark.parametrize("limit", [{"max_queued": 2}, {"max_queued_bytes": 200}], ids=str)
 def test_a_full_queue_refuses_at_once(gateway, engine, background, limit):
     rig = gateway(**limit).publish(ModelEntry("m"))

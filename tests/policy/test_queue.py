@@ -94,6 +94,6 @@ def test_bounds_hold_and_every_waiter_leaves_exactly_once(steps):
     assert sorted(drain(queue, "m") + drain(queue, "n")) == sorted(waiting)
 
 
-@given(st.integers(2, 4096))
-def test_batch_work_always_runs_and_always_leaves_room(slots):
-    assert 1 <= batch_limit(slots, True) <= batch_limit(slots, False) < slots
+@given(st.integers(2, 4096), st.none() | st.integers(1, 5000))
+def test_batch_work_always_runs_and_always_leaves_room(slots, shared):
+    assert 1 <= batch_limit(slots, True, shared) <= batch_limit(slots, False) < slots

@@ -177,6 +177,7 @@ class Gateway:
             self._access.load(news.keys)
         if news.others is not None:
             self._access.absorb(news.others)
+            self._dispatcher.notice(news.others)
         if news.table:
             self.fleet.load(news.table)
             self._dispatcher.review()

@@ -1,6 +1,7 @@
 """Gives each request a slot on a replica: at once, or after a fair wait."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Container
 from dataclasses import dataclass
@@ -12,9 +13,10 @@ from stoker.policy.affinity import Affinity, choose_release
 from stoker.policy.queue import FairQueue, Ticket, batch_limit
 from stoker.spec.errors import NotFound, StokerError, Unavailable
 from stoker.spec.settings import Settings
+from stoker.spec.table import Report
 
 # How long after an interactive request batch work still leaves it the larger headroom.
-_LATELY: Final = 10.0
+_LATELY: Final = 60.0
 # How long a pinned call waits for the table that lists its replica.
 _PINNED_PATIENCE: Final = 5.0
 # Requests that have failed once take their turns as one key, so they need not wait twice.
@@ -57,6 +59,8 @@ class Dispatcher:
         self._tickets: dict[_Waiter, Ticket[_Waiter]] = {}
         # By model, the lanes that hold its requests, in the order of their turns.
         self._lanes: dict[Model, dict[Lane, None]] = {}
+        # When other gateways' reports were last read, and their requests by gateway and model.
+        self._elsewhere: tuple[float, dict[tuple[str, str], int]] = (-math.inf, {})
 
     def seat(self, request: Request, avoid: Container[Replica] = ()) -> Replica | None:
         """Take a slot, if one is free. A request that has a replica to avoid avoids trials too."""
@@ -137,6 +141,18 @@ class Dispatcher:
             if refusal := _refusal(request) or self._overdue(request, now - waiter.since):
                 self._refuse(waiter, refusal)
 
+    def notice(self, others: list[Report]) -> None:
+        """Batches run in one gateway, and give way to the people who use any of them."""
+        now, (then, before) = time.monotonic(), self._elsewhere
+        counts = {
+            (r.gateway, name): load.requests for r in others for name, load in r.models.items()
+        }
+        self._elsewhere = now, counts
+        if now - then < _LATELY:
+            for (gateway, name), count in counts.items():
+                if count > before.get((gateway, name), count) and name in self._fleet.models:
+                    self._fleet.models[name].last_interactive = now
+
     def _offer(self, model: Model, replica: Replica) -> bool:
         lanes = self._lanes.get(model, {})
         for lane in sorted(lanes, key=lambda lane: lane.batch):
@@ -187,7 +203,7 @@ def _limit(model: Model, batch: bool) -> int:
     if not batch:
         return model.entry.max_concurrent
     lately = time.monotonic() - model.last_interactive < _LATELY
-    return batch_limit(model.entry.max_concurrent, lately)
+    return batch_limit(model.entry.max_concurrent, lately, model.entry.batch_concurrent)
 
 
 def _affinity(request: Request) -> Affinity:

@@ -137,7 +137,9 @@ class Sync:
                 self._database.changed()
             finally:
                 self._announcing.now = False
-        return self._read(report.gateway if report.keys or not self._applied else None)
+        # Other gateways' reports matter only to key limits and to batches.
+        wanted = report.keys or any(load.backlog or load.queued for load in report.models.values())
+        return self._read(report.gateway if wanted or not self._applied else None)
 
     def _read(self, but_for: str | None = None) -> News:
         order = next(self._orders)

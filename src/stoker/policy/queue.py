@@ -138,10 +138,11 @@ class FairQueue(Generic[T]):
         raise self.full()
 
 
-def batch_limit(max_concurrent: int, interactive: bool) -> int:
+def batch_limit(max_concurrent: int, interactive: bool, shared: int | None = None) -> int:
     """How full batch work may make a replica.
 
     A running row is never interrupted, so some room is always kept for a request that arrives,
-    and more while `interactive` requests have been seen lately.
+    and more while `interactive` requests have been seen lately: then the limit is `shared`.
     """
-    return max(1, max_concurrent - math.ceil(max_concurrent / (4 if interactive else 16)))
+    alone = max(1, max_concurrent - math.ceil(max_concurrent / 16))
+    return min(alone, shared or max(1, max_concurrent * 3 // 4)) if interactive else alone

@@ -131,6 +131,11 @@ class ModelSpec(Recipe):
     max_concurrent: int = Field(
         default=256, ge=1, description="Requests per replica; the rest wait in the gateway"
     )
+    batch_concurrent: int | None = Field(
+        default=None,
+        ge=1,
+        description="How full batch rows make a replica while people use the model",
+    )
     public: bool = Field(default=False, description="Inference needs no key")
     adapters: dict[fields.Name, fields.Text] = Field(
         default_factory=dict, description="LoRA adapters by name: a Hub id or folder"

@@ -65,6 +65,7 @@ class ModelEntry(Struct, frozen=True):
     # Adapters that every replica has tried and none could load. Their requests do not wait.
     failed_adapters: tuple[str, ...] = ()
     stream_usage: bool = False
+    batch_concurrent: int | None = None
 
 
 class Table(Struct, frozen=True):

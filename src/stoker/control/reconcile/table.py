@@ -7,6 +7,9 @@ from stoker.spec.plan import Target
 from stoker.spec.table import Capabilities, ModelEntry, ReleaseEntry, ReplicaEntry
 from stoker.store.models import ModelRow
 
+# A CPU is nearly as productive with this many as with any more, and each one lengthens its steps.
+_BATCH_ON_CPU = 16
+
 
 def entries(fleet: Fleet) -> list[ModelEntry]:
     return [_model(fleet, model) for model in fleet.models.values() if model.desire == "run"]
@@ -36,11 +39,18 @@ def _model(fleet: Fleet, model: ModelRow) -> ModelEntry:
         public=spec.public,
         stream_usage=spec.stream_usage,
         max_concurrent=spec.max_concurrent,
+        batch_concurrent=spec.batch_concurrent or _usual_batch_concurrent(fleet, model),
         min_replicas=spec.replicas.min,
         created=int(model.created),
         refusal=_refusal(fleet, model),
         failed_adapters=adapters.failed_everywhere(fleet, model),
     )
+
+
+def _usual_batch_concurrent(fleet: Fleet, model: ModelRow) -> int | None:
+    releases = (fleet.releases[target.release].release for target in model.targets)
+    on_cpu = [r for r in releases if r.kind == "vllm" and not r.on_gpu]
+    return _BATCH_ON_CPU if on_cpu else None
 
 
 def _release(fleet: Fleet, target: Target) -> ReleaseEntry:
