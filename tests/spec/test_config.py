@@ -8,8 +8,8 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stoker.spec.config import config_of, load_config, load_settings
-from stoker.spec.document import MAX_BYTES, parse_document
+from stoker.spec.config import config_of, load_settings
+from stoker.spec.document import MAX_BYTES, parse_document, read_document
 from stoker.spec.errors import BadInput, TooLarge
 from stoker.spec.model import Replicas
 from stoker.spec.schema import config_schema
@@ -40,7 +40,7 @@ def load(tmp_path, monkeypatch):
     def load(content, name="stoker.yaml"):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return load_config(name)
+        return config_of(read_document(Path(name)), Path(name).absolute().parent)
 
     return load
 
@@ -137,7 +137,7 @@ def test_bad_file_is_refused_with_its_line_and_cause(load, content, said):
 
 def test_missing_file_is_named(tmp_path):
     with pytest.raises(BadInput, match=r"absent\.yaml: No such file"):
-        load_config(tmp_path / "absent.yaml")
+        read_document(tmp_path / "absent.yaml")
 
 
 def test_values_keep_to_yaml_1_2_and_text_stays_as_written(load):

@@ -5,7 +5,7 @@ from typing import Any, Final
 
 import msgspec
 
-from stoker.gateway.calls import Answer, Stream
+from stoker.gateway.calls import EVENTS, Answer, Stream
 from stoker.gateway.journal import payload_of
 from stoker.gateway.replies import message_of
 from stoker.spec.errors import EngineError
@@ -22,7 +22,7 @@ def document_of(answer: Answer) -> Document:
 
 async def events_of(stream: Stream) -> AsyncIterator[Document]:
     """The events of a chat or completion stream. A reply that came whole is its only event."""
-    if stream.status >= 300 or not stream.content_type.startswith(b"text/event-stream"):
+    if stream.status >= 300 or not stream.content_type.startswith(EVENTS):
         yield _read(stream.status, b"".join([chunk async for chunk in stream.chunks]))
         return
     async for chunk in stream.chunks:

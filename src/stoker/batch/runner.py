@@ -11,7 +11,7 @@ from stoker.batch.job import Job, Site
 from stoker.batch.uploads import Files
 from stoker.gateway import Gateway
 from stoker.spec.batches import NEXT, BatchState
-from stoker.spec.errors import SetupError, Unavailable
+from stoker.spec.errors import FAULT, SetupError, Unavailable
 from stoker.spec.home import Home
 from stoker.spec.settings import Settings
 from stoker.store import batches, keys
@@ -99,7 +99,7 @@ class Runner:
         except Exception:
             log.exception("The batch %s met a fault, and keeps its results.", batch.id)
             with contextlib.suppress(StoreDown):
-                await job.wait_for("Stoker has a fault. The server's log has the traceback.")
+                await job.wait_for(FAULT)
             await asyncio.sleep(12 * _RETRY_AFTER)
 
     async def _sweep(self) -> None:

@@ -9,6 +9,7 @@ from stoker.spec.errors import StokerError
 from stoker.spec.keys import Key
 
 JSON: Final = b"application/json"
+EVENTS: Final = b"text/event-stream"
 
 
 @dataclass(slots=True)

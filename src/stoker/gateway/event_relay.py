@@ -6,7 +6,7 @@ from typing import Final
 
 from stoker.gateway import fallback, replies, translate
 from stoker.gateway.bodies import encode
-from stoker.gateway.calls import Answer, Stream
+from stoker.gateway.calls import EVENTS, Answer, Stream
 from stoker.gateway.continuation import Tokens, choices_in, is_plain_text, usage_event
 from stoker.gateway.dialects import CHOICES, Dialect, Filter
 from stoker.gateway.exchange import Exchange, Refused
@@ -23,7 +23,6 @@ from stoker.policy.retries import CUTS
 _UNPACED_READS: Final = 4
 # A stream is taken to hang after this many times `stall_timeout`.
 _HANG: Final = 3
-_EVENTS: Final = b"text/event-stream"
 _EVENT_STARTS: Final = (b"data:", b"event:", b"id:", b"retry:", b":")
 _BLANK: Final = b" \t\r\n" + BOM_UTF8
 
@@ -55,9 +54,9 @@ class EventRelay(Relay):
         if reply.status >= 300:
             reply = await self._without_options(reply, replica)
         # Small servers often leave out the type, or give a wrong one.
-        labelled = reply.content_type.startswith(_EVENTS)
+        labelled = reply.content_type.startswith(EVENTS)
         if not labelled and await _holds_events(reply):
-            reply.content_type = _EVENTS
+            reply.content_type = EVENTS
         elif not labelled:
             body, counts = replies.success(self._request, replica, await reply.rest())
             self._exchange.status = reply.status

@@ -10,7 +10,7 @@ from typing import Final
 
 from stoker.gateway import Gateway
 from stoker.gateway.bodies import encode
-from stoker.gateway.calls import Answer, Call, Stream
+from stoker.gateway.calls import EVENTS, Answer, Call, Stream
 from stoker.gateway.dialects import ITEMS
 from stoker.gateway.journal import events_in
 from stoker.gateway.relay import whole
@@ -25,7 +25,6 @@ from stoker.store.responses import Document
 
 log = logging.getLogger(__name__)
 
-EVENTS: Final = b"text/event-stream"
 # Quotes inside a JSON string are escaped, so a model's text cannot imitate this.
 _HOLDS_RESPONSE: Final = b'"response":'
 # Seconds that a finished answer waits for the store, and for one that has just failed.

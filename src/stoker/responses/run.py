@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 from stoker.gateway import Gateway
 from stoker.gateway.bodies import decode
-from stoker.gateway.calls import Stream
+from stoker.gateway.calls import EVENTS, Stream
 from stoker.gateway.dialects import ITEMS
 from stoker.gateway.exchange import Exchange
 from stoker.gateway.journal import events_in
 from stoker.gateway.replay import Diverged
 from stoker.gateway.replies import message_of
 from stoker.responses.turn import finished, marks_of
-from stoker.spec.errors import EngineError, StokerError
+from stoker.spec.errors import FAULT, EngineError, StokerError
 from stoker.store.responses import Document
 
 log = logging.getLogger(__name__)
@@ -53,13 +53,13 @@ class Run:
             outcome = failed(self._queued, error)
         except Exception:
             log.exception("The response %s met a fault.", self._queued["id"])
-            fault = StokerError("Stoker has a fault. The server's log has the traceback.")
+            fault = StokerError(FAULT)
             outcome = failed(self._queued, fault)
         self.outcome = outcome
         ended()
 
     async def _read(self, stream: Stream) -> Document:
-        if stream.content_type.startswith(b"text/event-stream"):
+        if stream.content_type.startswith(EVENTS):
             return await self._read_events(stream)
         body = b"".join([chunk async for chunk in stream.chunks])
         if stream.status >= 300:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from pydantic import ValidationError
 
-from stoker.spec.document import Document, read_document
+from stoker.spec.document import Document
 from stoker.spec.errors import BadInput, SetupError
 from stoker.spec.model import ModelSpec
 from stoker.spec.names import check_name, clashes
@@ -51,12 +51,8 @@ class Config:
         return f"{self.document.name}:{self.document.line(path)}: {Mistake(path[:3], message)}"
 
 
-def load_config(path: Path | str) -> Config:
-    """The file's content, or a BadInput with one line for each mistake in it."""
-    return config_of(read_document(Path(path)), Path(path).absolute().parent)
-
-
 def config_of(document: Document, folder: Path) -> Config:
+    """The file's content, or a BadInput with one line for each mistake in it."""
     data = document.data(typed=_is_flag_value)
     if not isinstance(data, dict):
         got = "The file is empty" if data is None else "The file is not a mapping"

@@ -1,5 +1,8 @@
 """Failures that a user can act on, split by whose fault they are."""
 
+# What a caller is told of an exception that is no StokerError.
+FAULT = "Stoker has a fault. The server's log has the traceback."
+
 
 class StokerError(Exception):
     """A failure whose message names the cause. It is shown as it is, never as a traceback."""

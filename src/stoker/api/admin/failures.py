@@ -13,7 +13,7 @@ from starlette.routing import Match
 from stoker.api import anthropic
 from stoker.api.errors import error_body, error_headers
 from stoker.gateway.routes import ROUTES
-from stoker.spec.errors import BadInput, NotFound, StokerError
+from stoker.spec.errors import FAULT, BadInput, NotFound, StokerError
 from stoker.spec.strict import MOST_MISTAKES
 
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE")
@@ -53,7 +53,7 @@ def install(app: FastAPI) -> None:
 
     @app.exception_handler(Exception)
     async def unexpected(request: Request, error: Exception) -> Response:
-        reply = refusal(StokerError("Stoker has a fault. The server's log has the traceback."))
+        reply = refusal(StokerError(FAULT))
         # The exception goes on to uvicorn, which logs it and closes the connection.
         reply.headers["connection"] = "close"
         return reply

@@ -16,9 +16,9 @@ from stoker.api.openai.asgi import (
     respond,
 )
 from stoker.gateway import Gateway
-from stoker.gateway.calls import Stream
+from stoker.gateway.calls import EVENTS, Stream
 from stoker.gateway.routes import RESPONSES
-from stoker.responses.creating import EVENTS, Responses
+from stoker.responses.creating import Responses
 from stoker.spec.errors import StokerError
 from stoker.spec.settings import Settings
 

@@ -12,9 +12,9 @@ from stoker.api.admin.services import LARGEST_ID, Using
 from stoker.api.openai.app import UNBUFFERED
 from stoker.api.owned import Caller, listing
 from stoker.api.responses.create import ending_well
+from stoker.gateway.calls import EVENTS
 from stoker.responses import items
 from stoker.responses.archive import Archive
-from stoker.responses.creating import EVENTS
 
 router = APIRouter()
 

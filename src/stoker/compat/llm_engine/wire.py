@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from stoker.gateway.bodies import decode
+from stoker.gateway.calls import EVENTS
 from stoker.gateway.replies import message_of
 from stoker.spec.errors import BadInput, EngineError, StokerError
 
@@ -45,7 +46,7 @@ def refusal(status: int, body: bytes) -> StokerError:
 
 
 def is_events(content_type: bytes) -> bool:
-    return content_type.lower().startswith(b"text/event-stream")
+    return content_type.lower().startswith(EVENTS)
 
 
 async def joined(chunks: AsyncIterator[bytes]) -> bytes:
