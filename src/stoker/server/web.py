@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator
 
 import uvicorn
 from fastapi import FastAPI
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from stoker.api import admin, batches, dashboard, metrics
 from stoker.api import responses as responses_api
 from stoker.api.openai import OpenAIApp
 from stoker.compat.llm_engine import routes as llm_engine
+from stoker.compat.llm_on_ray import health as llm_on_ray
 from stoker.compat.llm_on_ray.simple import SimpleApp
 from stoker.control.logs import Logs
 from stoker.control.operations import Operations
@@ -38,12 +40,22 @@ def build(
     services = admin.Services(settings, database, operations, logs, gateway)
     admin.install(rest, services)
     llm_engine.install(rest, services)
+    rest.include_router(llm_on_ray.router)
     batches.install(rest)
     rest.include_router(metrics.router)
     rest.include_router(dashboard.router)
     responses_api.install(rest)
     create = responses_api.Create(responses, gateway, settings)
-    return OpenAIApp(gateway, settings, SimpleApp(gateway, settings, rest), {create.path: create})
+    app = OpenAIApp(gateway, settings, SimpleApp(gateway, settings, rest), {create.path: create})
+    if not settings.cors_origins:
+        return app
+    return CORSMiddleware(
+        app,
+        allow_origins=[origin.rstrip("/").lower() for origin in settings.cors_origins],
+        allow_methods=["*"],
+        allow_headers=["*"],
+        expose_headers=["x-request-id", "x-stoker-replica", "retry-after"],
+    )
 
 
 class _Uvicorn(uvicorn.Server):

@@ -24,6 +24,7 @@ class Settings(BaseSettings):
     db: str | None = Field(None, description="Database URL; by default SQLite in the home")
     role: Literal["all", "gateway", "controller"] = Field("all", description="What to run")
     no_auth: bool = Field(False, description="Inference needs no key")
+    cors_origins: tuple[str, ...] = Field((), description="Web origins that may call, or `*`")
     lease: float = Field(10, ge=1, description="Seconds before a silent leader loses the lead")
     tls_cert: Path | None = Field(None, description="PEM certificate chain; serves HTTPS")
     tls_key: Path | None = Field(None, description="PEM private key, if not in `tls_cert`")

@@ -18,6 +18,7 @@ cpus_per_worker: 24000
 model_description:
   model_id_or_path: ./weights
 """
+CORS = ["--set", "cors_origins=https://Chat.example.org/,http://localhost:3000"]
 GREEDY = {"max_new_tokens": 9, "temperature": 0}
 
 
@@ -42,7 +43,7 @@ def server(tmp_path_factory, shared_engine):
     (folder / "base.yaml").write_text(FILE)
     with Stoker(folder / "home") as server:
         server.vllm = FakeVllm(folder / "vllm")
-        server.start("-f", folder / "base.yaml", "--engine", server.vllm)
+        server.start("-f", folder / "base.yaml", "--engine", server.vllm, *CORS)
         spec = {"urls": [shared_engine.url], "upstream_model": "model"}
         server.admin.put("/admin/v1/models/m", json=spec).raise_for_status()
         server.admin.post("/admin/v1/keys", json={"name": "client"}).raise_for_status()
@@ -157,7 +158,7 @@ def test_settings_reach_the_engine_under_its_names(server, engine):
 )
 def test_a_refusal_is_a_bare_string(server, body, status, said):
     reply = server.admin.post("/m", content=body if isinstance(body, str) else json.dumps(body))
-    assert reply.status_code == status
+    assert reply.status_code == status, reply.text
     assert said in reply.json()
 
 
@@ -181,3 +182,22 @@ def test_a_stream_that_cannot_be_finished_does_not_look_whole(server, engine):
     engine.fault("status", status=400, count=50)
     with pytest.raises(httpx.RemoteProtocolError):
         ask(server, "Once", stream=True)
+
+
+def test_the_health_route_needs_no_key(server):
+    assert server.http.get("/v1/health_check").json() is True
+
+
+@pytest.mark.parametrize(
+    ("origin", "listed"), [("https://chat.example.org", True), ("https://example.org", False)]
+)
+def test_only_listed_web_pages_may_call_and_they_need_a_key(server, engine, origin, listed):
+    page, allowed = {"origin": origin}, "access-control-allow-origin"
+    asks = {"access-control-request-method": "POST", "access-control-request-headers": "x-api-key"}
+    flight = server.http.options("/v1/completions", headers=page | asks)
+    assert flight.is_success == listed
+    body = {"model": "m", "prompt": "A", "stream": True}
+    for client, status in [(server.admin, 200), (server.http, 401)]:
+        reply = client.post("/v1/completions", json=body, headers=page)
+        assert reply.status_code == status, reply.text
+        assert reply.headers.get(allowed) == (origin if listed else None)
