@@ -6,7 +6,7 @@ import pytest
 
 from stoker.api.openai.asgi import respond
 from stoker.gateway import upstream
-from stoker.spec.table import ModelEntry
+from stoker.spec.table import ModelEntry, ReleaseEntry
 from tests.support.fake_engine import FakeEngine
 from tests.support.gateway import (
     CHAT,
@@ -99,6 +99,29 @@ def test_only_listed_routes_reach_an_engine(rig):
             assert rig.post({"model": "m"}, path).json() == {"fallback": True}
     assert (reply.text, reply.headers["content-type"]) == ("filled", "text/plain")
     assert engine.seen == [("POST /infill?n=1 HTTP/1.1", b"\x00raw")]
+
+
+@pytest.mark.parametrize(
+    ("task", "route", "sent", "advice"),
+    [
+        ("embed", CHAT, {"json": chat()}, " It makes embeddings, at /v1/embeddings."),
+        ("score", CHAT, {"json": chat(stream=True)}, " It ranks documents, at /v1/rerank."),
+        ("unknown", "/v1/embeddings", {"json": {"input": "a"}}, ""),
+        (
+            "generate",
+            "/v1/audio/transcriptions",
+            {"files": {"file": b"RIFF"}},
+            " It generates text, at /v1/chat/completions or /v1/completions.",
+        ),
+    ],
+)
+def test_a_route_that_the_engine_lacks_is_explained(rig, task, route, sent, advice):
+    with Scripted('{"detail":"Not Found"}', status=404) as engine:
+        rig.publish(model(engine, releases=[ReleaseEntry(1, "vllm", task, "model")]))
+        reply = rig.http.post(route, **sent)
+    error = reply.json()["error"]
+    assert (reply.status_code, error["code"]) == (404, "unsupported_route")
+    assert error["message"] == f"The model 'm' does not serve {route}.{advice}"
 
 
 def test_another_front_can_take_a_path(gateway):

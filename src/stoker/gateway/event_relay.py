@@ -84,7 +84,7 @@ class EventRelay(Relay):
                 replica.pool.takes_stream_options = False
                 return reply
             body = await reply.rest()
-        raise Refused(replies.refusal(reply.status, body, replica), reply.retry_after)
+        raise Refused(replies.refusal(request, reply.status, body, replica), reply.retry_after)
 
     async def _events(self, chunk: bytes) -> AsyncGenerator[bytes]:
         tap, pace = self._tap, self._relays.pacer.pace
@@ -190,7 +190,8 @@ class EventRelay(Relay):
                 body, route, filters = await resumer.plan(sent, replica.group)
                 reply = self._reply = await exchange.send(body, route, eager=True)
                 if reply.status >= 500:
-                    raise Refused(replies.refusal(reply.status, await reply.rest(), replica))
+                    body = await reply.rest()
+                    raise Refused(replies.refusal(self._request, reply.status, body, replica))
                 if reply.status >= 300:
                     raise Diverged
             except (Lost, Diverged) as error:

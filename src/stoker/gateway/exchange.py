@@ -114,7 +114,7 @@ class Exchange:
                         reply = await self.send(translate.body_for(request, group))
                     body = b"".join(reply.parts)
                     if reply.status >= 300:
-                        refusal = replies.refusal(reply.status, body, replica)
+                        refusal = replies.refusal(request, reply.status, body, replica)
                         raise Refused(refusal, reply.retry_after)
                     body, counts = replies.success(request, replica, body)
                 except Lost as loss:

@@ -89,8 +89,10 @@ class Relay:
         reply = await self._send(replica)
         if reply.status >= 400:
             body = await reply.rest()
-            refused = Refused(replies.refusal(reply.status, body, replica), reply.retry_after)
-            refused.answer = Answer(reply.status, body, replica.id, reply.content_type)
+            refusal = replies.refusal(self._request, reply.status, body, replica)
+            refused = Refused(refusal, reply.retry_after)
+            if not (self._request.route.form and reply.status == 404):
+                refused.answer = Answer(reply.status, body, replica.id, reply.content_type)
             raise refused
         return self._accept(reply, replica, self._bytes(reply, replica))
 

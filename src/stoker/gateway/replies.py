@@ -13,6 +13,7 @@ from stoker.gateway.metering import NOTHING, Counts, Reported
 from stoker.gateway.request import Request
 from stoker.gateway.routes import CHAT, MESSAGES
 from stoker.gateway.upstream import Lost
+from stoker.spec.release import Task
 from stoker.spec.renames import MESSAGE_FIELDS
 
 # Quotes inside a JSON string are escaped, so a model's text cannot imitate these patterns.
@@ -22,6 +23,12 @@ _NEW: Final = MESSAGE_FIELDS["reasoning_content"].encode()
 _REASONING: Final = re.compile(rb'"(?:%s|%s)": ?(%s)' % (_OLD, _NEW, _STRING))
 _ABORTED: Final = b'"finish_reason":"abort"'
 _QUOTED_ERROR: Final = 2000
+_USES: Final[dict[Task, str]] = {
+    "generate": "It generates text, at /v1/chat/completions or /v1/completions.",
+    "embed": "It makes embeddings, at /v1/embeddings.",
+    "score": "It ranks documents, at /v1/rerank.",
+    "transcribe": "It transcribes speech, at /v1/audio/transcriptions.",
+}
 
 
 class _Summary(msgspec.Struct, gc=False):
@@ -79,15 +86,23 @@ def with_both_names(data: bytes) -> bytes:
     return _REASONING.sub(lambda text: b'"%s":%s,"%s":%s' % (_OLD, text[1], _NEW, text[1]), data)
 
 
-def refusal(status: int, body: bytes, replica: Replica) -> Answer:
+def refusal(request: Request, status: int, body: bytes, replica: Replica) -> Answer:
     """An engine's error in OpenAI's shape. One that has that shape is passed on as it is."""
     try:
         document = decode(body)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         document = body[:_QUOTED_ERROR].decode(errors="replace").strip()
+    if status == 404 and message_of(document) == "Not Found":
+        document = {"message": _no_route(request, replica), "code": "unsupported_route"}
     if not (isinstance(document, dict) and isinstance(document.get("error"), dict)):
         body = encode({"error": shaped(document, status)})
     return Answer(status, body, replica.id, JSON)
+
+
+def _no_route(request: Request, replica: Replica) -> str:
+    """vLLM has only the routes that suit its model, and does not say so."""
+    missing = f"The model {request.name!r} does not serve {request.route.path}."
+    return f"{missing} {_USES.get(replica.group.entry.task, '')}".rstrip()
 
 
 def shaped(error: Any, status: int) -> dict[str, Any]:
