@@ -43,6 +43,8 @@ class Fleet:
         self.refusing: set[str] = set()
         # Seconds until the next pass, unless something wakes the controller sooner.
         self.tick = IDLE_TICK
+        # Trouble with models that have served, for the server's log once it is committed.
+        self.alarms: list[str] = []
         self._added: dict[str, ReplicaRow] = {}
         self._edited: dict[str, ReplicaRow] = {}
         self._model_edits: defaultdict[str, dict[str, object]] = defaultdict(dict)
@@ -96,6 +98,9 @@ class Fleet:
 
     def note(self, about: ModelRow | ReplicaRow, text: str, level: events.Level = "info") -> None:
         model, id = (about.name, None) if isinstance(about, ModelRow) else (about.model, about.id)
+        if level != "info" and self.models[model].served:
+            # Further lines quote the engine's log.
+            self.alarms.append(f"{model}: {text}".splitlines()[0])
         self.write(
             lambda conn: events.add(conn, self.now, text, model=model, replica=id, level=level)
         )

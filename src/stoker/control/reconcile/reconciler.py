@@ -1,6 +1,7 @@
 """One pass: read the store, look at the runtime, decide in phases, and commit it all at once."""
 
 import asyncio
+import logging
 from functools import partial
 
 from stoker.control.reconcile import table
@@ -18,6 +19,8 @@ from stoker.control.reconcile.summary import summarise
 from stoker.spec.table import ModelEntry
 from stoker.store import events, routing
 from stoker.store.database import Database
+
+log = logging.getLogger(__name__)
 
 _EXPIRE_EVERY = 3600.0
 
@@ -62,6 +65,8 @@ class Reconciler:
             self._version = await asyncio.to_thread(self._commit, fleet, entries)
             self._published = entries
             self._database.changed()
+            for alarm in fleet.alarms:
+                log.warning("%s", alarm)
         self._first = False
         self._draining.published(fleet, self._version)
         self._parts.jobs.sweep()
