@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from stoker.cli.batch.report import problem_lines
 from tests.batch.support import jsonl, line
 from tests.support.fake_engine import FakeVllm, fake_weights
 from tests.support.load import ask
@@ -48,6 +49,18 @@ def test_plain_rows_come_back_in_order_with_their_keys(server, engine, tmp_path)
     output.write_text("Something else")
     assert "not this command's work" in server.run(*command, "--restart", check=False).stderr
     assert output.read_text() == "Something else"
+
+
+def test_a_mistake_in_many_rows_is_told_once():
+    found = [("No prompt.", n) for n in range(1, 40)] + [("Not JSON.", 40), ("Not JSON.", 42)]
+    problems = [{"message": text, "line": n} for text, n in [*found, ("Too large.", None)]]
+    assert problem_lines("in.jsonl", problems).splitlines() == [
+        "in.jsonl:1: No prompt.",
+        "  Also on lines 2, 3, 4, 5, 6 and more.",
+        "in.jsonl:40: Not JSON.",
+        "  Also on line 42.",
+        "in.jsonl: Too large.",
+    ]
 
 
 def test_a_bad_file_is_reported_by_line_and_may_be_mended(server, engine, tmp_path):

@@ -23,6 +23,7 @@ _RECENT = 30
 # Long enough for the server to be restarted.
 _PATIENCE = 60
 _SHOWN_PROBLEMS = 20
+_SHOWN_REPEATS = 5
 _DOINGS = {
     "validating": "Checking the rows",
     "finalizing": "Putting the results in order",
@@ -108,10 +109,17 @@ def first_failure(output: Iterable[bytes]) -> str:
 
 
 def problem_lines(source: object, problems: Iterable[dict[str, Any]]) -> str:
-    lines = [
-        f"{source}{':' + str(problem['line']) if problem['line'] else ''}: {problem['message']}"
-        for problem in problems
-    ]
+    """Each mistake once, at its first line, as a file tends to make it in every row."""
+    places: dict[str, list[int | None]] = {}
+    for problem in problems:
+        places.setdefault(problem["message"], []).append(problem["line"])
+    lines = []
+    for message, (first, *others) in places.items():
+        lines.append(f"{source}{f':{first}' if first else ''}: {message}")
+        if numbers := [str(number) for number in others if number]:
+            rest = " and more" if len(numbers) > _SHOWN_REPEATS else ""
+            label = "lines" if len(numbers) > 1 else "line"
+            lines[-1] += f"\n  Also on {label} {', '.join(numbers[:_SHOWN_REPEATS])}{rest}."
     more = ["There are more after these."] if len(lines) > _SHOWN_PROBLEMS else []
     return "\n".join(lines[:_SHOWN_PROBLEMS] + more)
 
