@@ -63,6 +63,23 @@ def test_each_problem_comes_with_its_fix(stoker, outside, tmp_path):
     assert "hunter2" not in json.dumps(found)
 
 
+def test_a_server_that_died_is_told_from_one_that_was_stopped(command, stoker):
+    from stoker.cli import diagnosis
+    from stoker.spec.config import load_settings
+
+    settings = load_settings({"home": stoker.home}, None)
+    stoker.start()
+    stoker.process.kill()
+    stoker.process.wait()
+    (died,) = diagnosis.server(settings)
+    assert (died.level, died.text) == ("problem", f"The server at {stoker.url} has died or hangs.")
+
+    stoker.start()
+    stoker.process.terminate()
+    stoker.process.wait()
+    assert [finding.level for finding in diagnosis.server(settings)] == ["ok"]
+
+
 def test_a_gpu_whose_driver_is_silent_is_noticed(tmp_path, monkeypatch):
     from stoker.cli import diagnosis
 

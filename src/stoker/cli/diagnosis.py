@@ -139,6 +139,12 @@ def server(settings: Settings) -> Iterator[Finding]:
     except Unavailable as error:
         if os.environ.get("STOKER_URL") or error.code != "no_server":
             raise
+        # A server that stops in good order takes this file away.
+        if home.address.is_file():
+            text = f"The server at {home.address.read_text().strip()} has died or hangs."
+            fix = "End it if it still runs, then `stoker serve`, which adopts the engines left."
+            yield Finding("problem", "server", text, fix)
+            return
         yield Finding("ok", "server", "No server is running from this home.")
         yield from _ports(settings)
     else:
