@@ -11,7 +11,7 @@ import pytest
 
 from stoker.client import Client, ModelSpec, Unauthorized
 from tests.support.fake_engine import FakeEngine, FakeVllm, fake_adapter, fake_command
-from tests.support.server import COMMAND
+from tests.support.server import COMMAND, Stoker
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.slow
@@ -47,7 +47,8 @@ def test_a_model_with_an_awkward_name_goes_from_deploy_to_delete(run, client, we
 
     assert "Paris" in run("chat", name, "What is the capital of France?").out
     assert "startup complete" in run("logs", name).out
-    assert "is idle" in run("scale", name, "0").out
+    assert run("scale", name, "0").out == f"{name} is scaled to 0, and refuses requests.\n"
+    assert f"{name}: It is scaled to 0, and refuses requests." in run("status").out
     assert client.model(name).replicas == []
     assert f"Deleted {name}." in run("delete", name).out
     assert "There is no model" in run("status", name, code=1).err
@@ -151,6 +152,15 @@ def test_a_server_is_found_from_its_address_and_key_alone(run, server, monkeypat
     assert "chat" in run("status").out
 
 
+@pytest.mark.parametrize(("flags", "closes"), [((), True), (("--no-auth",), False)])
+def test_the_key_that_shuts_out_keyless_clients_says_so(command, tmp_path, flags, closes):
+    with Stoker(tmp_path / "home") as own, FakeEngine(names=["chat"]) as engine:
+        own.start(*flags, models={"chat": {"urls": [engine.address]}})
+        made = [("root", "--admin"), ("first",), ("second",)]
+        said = ["without a key now get 401" in command("keys", "create", *a).err for a in made]
+    assert said == [False, closes, False]
+
+
 def test_a_key_is_shown_once_is_metered_and_can_be_revoked(run, server, client):
     limits = ["--models", "chat, chta", "--rpm", "600", "--tpm", "90000", "--concurrent", "4"]
     made = run("keys", "create", "team/a", *limits, "--json")
@@ -224,7 +234,11 @@ def test_a_rollout_blocks_a_second_and_can_be_cancelled(run, client, weights, tm
     assert "no rollout" in run("upgrade", "m", "--cancel", code=1).err
     rollout = client.upgrade("m", engine=str(FakeVllm(tmp_path / "slow", start_delay=600)))
     assert "in the middle of rollout" in run("upgrade", "m", "--", "--seed", "2", code=1).err
-    until(lambda: "m: [2/5 start]" in run("status", "m").out)
+    until(lambda: "m: [2/5 start] Starting replica" in run("status", "m").out)
+    assert run("status").out.splitlines()[-2:] == [
+        f"m: [2/5 start] Starting replica 1 of release {client.rollout(rollout.id).new_release}",
+        "m: The upgrade is in progress. `stoker upgrade m --cancel` undoes it.",
+    ]
     assert "was cancelled" in run("upgrade", "m", "--cancel").out
     assert not client.wait_for_rollout(rollout.id).ok
     assert client.model("m").release == first

@@ -38,17 +38,22 @@ def curl_line(url: str, model: ModelView, key: str | None) -> str:
     return f"curl {shlex.quote(f'{url}/v1/{route}')}{header} {shlex.join(words)}"
 
 
-def key_for(url: str, name: str, home: Home | None = None) -> str | None:
-    """Shell text for a key, unless the model answers without one. `home` is the server's own."""
+def open_models(url: str) -> set[str]:
+    """The models that answer without a key."""
     try:
         with (
             Client(url, api_key="", verify=False) as stranger,
             stranger.request("GET", "/v1/models") as reply,
         ):
-            if any(model["id"] == name for model in json.loads(reply.read())["data"]):
-                return None
+            return {model["id"] for model in json.loads(reply.read())["data"]}
     except StokerError:
-        pass
+        return set()
+
+
+def key_for(url: str, name: str, home: Home | None = None) -> str | None:
+    """Shell text for a key, unless the model answers without one. `home` is the server's own."""
+    if name in open_models(url):
+        return None
     if home is None and os.environ.get("STOKER_API_KEY"):
         return "$STOKER_API_KEY"
     return f"$(cat {shlex.quote(str((home or Home.from_environment()).admin_key))})"

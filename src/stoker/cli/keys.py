@@ -33,12 +33,17 @@ def create(
 
     From the first client key on, inference needs a key on loopback too.
     """
+    from stoker.cli.example import open_models
+
     allowed = None
     if models is not None:
         allowed = [model.strip() for model in models.split(",") if model.strip()]
         if not allowed:
             raise BadInput("--models names no model. Leave it out to allow every model.")
     client = options.connect()
+    known = client.keys()
+    first = not admin and all(key.admin for key in known)
+    were_open = open_models(client.url) if first else set()
     new = client.create_key(
         name, admin=admin, models=allowed, rpm=rpm, tpm=tpm, concurrent=concurrent
     )
@@ -47,6 +52,8 @@ def create(
     else:
         say(new.key)
         note(f"This is the key {name}. Keep it now: it is stored hashed and cannot be shown again.")
+    if were_open and were_open - open_models(client.url):
+        note("It is the first client key, so requests without a key now get 401.", colour="yellow")
     if allowed:
         _warn_of_unknown(allowed)
 

@@ -35,7 +35,8 @@ def status(
         return
     headers = ("model", "state", "ready", "in flight", "queued", "engine", "commit")
     show_table(headers, map(_row, models))
-    if remarks := [line for model in models for line in _remarks(model, in_detail=bool(name))]:
+    remarks = [line for model in models for line in _remarks(client, model, in_detail=bool(name))]
+    if remarks:
         say()
         for line, colour in remarks:
             say(line, colour=colour)
@@ -45,6 +46,11 @@ def status(
 
 def ready_count(model: "ModelView") -> int:
     return sum(replica.state is ReplicaState.READY for replica in model.replicas)
+
+
+def is_off(model: "ModelView") -> bool:
+    """Idle, and no request will start it."""
+    return model.state is ModelState.IDLE and model.spec.replicas.max == 0
 
 
 def _row(model: "ModelView") -> tuple[object, ...]:
@@ -61,13 +67,23 @@ def _row(model: "ModelView") -> tuple[object, ...]:
     )
 
 
-def _remarks(model: "ModelView", *, in_detail: bool) -> list[tuple[str, str | None]]:
+def _remarks(
+    client: "Client", model: "ModelView", *, in_detail: bool
+) -> list[tuple[str, str | None]]:
     remarks: list[tuple[str, str | None]] = []
-    if model.step and model.step.text != model.error:
+    if model.rollout is not None:
+        from stoker.cli.follow_rollout import position
+
+        rollout = client.rollout(model.rollout)
+        remarks.append((position(rollout), None))
+        stop = f"`stoker upgrade {model.name} --cancel`"
+        remarks.append((f"The {rollout.kind} is in progress. {stop} undoes it.", None))
+    elif model.step and model.step.text != model.error:
         share = f" ({(model.step.done or 0) / model.step.total:.0%})" if model.step.total else ""
         remarks.append((model.step.text + share, None))
-    if model.rollout is not None:
-        remarks.append((f"A rollout is in progress. See `stoker history {model.name}`.", None))
+    if is_off(model):
+        start = f"`stoker scale {model.name} 1` starts it."
+        remarks.append((f"It is scaled to 0, and refuses requests. {start}", "yellow"))
     if model.error and model.state is ModelState.FAILED:
         remarks.append((model.error, "red"))
     elif model.error:
@@ -85,10 +101,6 @@ def _remarks(model: "ModelView", *, in_detail: bool) -> list[tuple[str, str | No
 
 
 def _show_detail(client: "Client", model: "ModelView") -> None:
-    if model.rollout is not None:
-        from stoker.cli.follow_rollout import position
-
-        say(f"{model.name}: {position(client.rollout(model.rollout))}")
     if model.replicas:
         say()
         show_table(

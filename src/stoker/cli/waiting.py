@@ -8,7 +8,7 @@ from stoker.cli.follow import Follower
 from stoker.cli.follow_rollout import verdict
 from stoker.cli.output import counted, note, say, show_json
 from stoker.cli.stages import open_stages
-from stoker.cli.status import ready_count
+from stoker.cli.status import is_off, ready_count
 from stoker.client import Change, Client, ModelView, RolloutView
 from stoker.spec.lifecycles import ModelState
 
@@ -115,5 +115,7 @@ def waiting(client: Client, config: "Config | None" = None, advice: str = "") ->
 def _summary(model: ModelView) -> str:
     if ready := ready_count(model):
         return f"{model.name} is ready, with {counted(ready, 'replica')}."
-    wakes = model.state is ModelState.IDLE and model.spec.replicas.max > 0
+    if is_off(model):
+        return f"{model.name} is scaled to 0, and refuses requests."
+    wakes = model.state is ModelState.IDLE
     return f"{model.name} is {model.state}." + (" A request starts it." if wakes else "")
