@@ -235,10 +235,10 @@ def test_a_rollout_blocks_a_second_and_can_be_cancelled(run, client, weights, tm
     rollout = client.upgrade("m", engine=str(FakeVllm(tmp_path / "slow", start_delay=600)))
     assert "in the middle of rollout" in run("upgrade", "m", "--", "--seed", "2", code=1).err
     until(lambda: "m: [2/5 start] Starting replica" in run("status", "m").out)
-    assert run("status").out.splitlines()[-2:] == [
-        f"m: [2/5 start] Starting replica 1 of release {client.rollout(rollout.id).new_release}",
-        "m: The upgrade is in progress. `stoker upgrade m --cancel` undoes it.",
-    ]
+    shown = run("status").out.splitlines()
+    assert ["m", "ready", "1"] in [line.split()[:3] for line in shown]
+    assert shown[-2].startswith("m: [2/5 start] Starting replica 1 of release")
+    assert shown[-1] == "m: The upgrade is in progress. `stoker upgrade m --cancel` undoes it."
     assert "was cancelled" in run("upgrade", "m", "--cancel").out
     assert not client.wait_for_rollout(rollout.id).ok
     assert client.model("m").release == first

@@ -56,10 +56,12 @@ def is_off(model: "ModelView") -> bool:
 def _row(model: "ModelView") -> tuple[object, ...]:
     bounds = model.spec.replicas
     scaled = f" ({bounds.min}:{bounds.max})" if bounds.min != bounds.max else ""
+    # A rollout runs replicas that the model's load does not call for.
+    wanted = f"/{model.wanted}" if model.rollout is None else ""
     return (
         model.name,
         model.state,
-        f"{ready_count(model)}/{model.wanted}{scaled}",
+        f"{ready_count(model)}{wanted}{scaled}",
         sum(replica.in_flight for replica in model.replicas),
         model.queued,
         model.engine,

@@ -66,7 +66,7 @@ function modelTable(models) {
       [
         "Replicas",
         (model) => [
-          `${readyReplicas(model).length} of ${model.wanted}`,
+          `${readyReplicas(model).length}${model.rollout == null ? ` of ${model.wanted}` : ""}`,
           h("span.faint", bounds(model.spec.replicas)),
         ],
         "number",
