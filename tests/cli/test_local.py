@@ -66,6 +66,11 @@ def test_a_mistake_gets_a_few_lines_and_makes_nothing(command, tmp_path, argumen
     assert list(tmp_path.iterdir()) == []
 
 
+def test_with_no_server_logs_says_where_they_lie(command, tmp_path):
+    (folder := tmp_path / "home/logs/replicas").mkdir(parents=True)
+    assert f"their logs in {folder}." in command("logs", "m", code=1).err
+
+
 def test_a_files_mistakes_come_with_their_lines_before_any_server_is_sought(command, tmp_path):
     (tmp_path / "a.yaml").write_text("models:\n  m:\n    source: a/b\n    replica: 2\n")
     said = command("apply", "-f", "a.yaml", code=1).err

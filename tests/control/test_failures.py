@@ -56,6 +56,7 @@ def test_a_killed_engine_leaves_no_orphan_and_is_replaced(named, vllm, on_vllm):
     assert "SIGKILL" in model.view["error"]
     said = f"killed: Replica {replica['id']} failed: The engine was killed by SIGKILL"
     assert model.server.output.count(said) == 1
+    assert "killed: Recovered from: The engine" in model.server.run("status", "killed").stdout
 
 
 def test_an_engine_that_is_healthy_and_gives_no_token_is_replaced(named):

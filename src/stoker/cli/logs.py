@@ -7,6 +7,8 @@ import typer
 
 from stoker.cli import options
 from stoker.cli.output import note, say
+from stoker.spec.errors import Unavailable
+from stoker.spec.home import Home
 
 app = options.Commands()
 
@@ -18,8 +20,14 @@ def logs(
     replica: Annotated[str | None, typer.Option(metavar="ID", help="Only this replica.")] = None,
 ) -> None:
     """Show the end of a model's engine logs."""
-    client = options.connect()
-    page = client.logs(name, replica=replica)
+    try:
+        client = options.connect()
+        page = client.logs(name, replica=replica)
+    except Unavailable as error:
+        folder = Home.from_environment().logs / "replicas"
+        if error.code == "no_server" and folder.exists():
+            error.message += f"\nThis home's engines have their logs in {folder}."
+        raise
     if not any(chunk.text for chunk in page.chunks):
         note(f"{name} has no log yet. `stoker status {name}` shows what it is doing.")
     shown = None

@@ -89,7 +89,10 @@ def _remarks(
     if model.error and model.state is ModelState.FAILED:
         remarks.append((model.error, "red"))
     elif model.error:
-        remarks.append((f"Last failure: {model.error}", "yellow"))
+        whole = model.state is ModelState.READY and ready_count(model) >= model.wanted
+        remarks.append(
+            (f"{'Recovered from' if whole else 'Last failure'}: {model.error}", "yellow")
+        )
     for adapter in model.adapters:
         for replica, error in adapter.errors.items():
             remarks.append(

@@ -58,6 +58,8 @@ class Engine:
 def _describe(code: int) -> str:
     if code >= 0:
         return f"exited with status {code}"
+    if -code == signal.SIGKILL:
+        return "was killed by SIGKILL: by someone, or by the system for lack of memory"
     names = {each.value: each.name for each in signal.Signals}
     return f"was killed by {names.get(-code, f'signal {-code}')}"
 
