@@ -61,7 +61,7 @@ def shared(server, path, full):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--also", type=int, nargs="*", default=[4, 32], metavar="BATCH_CONCURRENT")
+    parser.add_argument("--also", type=int, nargs="*", default=[32, 96], metavar="BATCH_CONCURRENT")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, Stoker(Path(name, "home")) as server:
         server.start(models={"model": real.quick()}, timeout=900)
@@ -71,7 +71,7 @@ def main():
         results = {"batch alone": {"batch s": alone}, "person alone": idle}
         for limit in [None, *options.also]:
             server.run("apply", "-f", server.config({"model": real.quick(batch_concurrent=limit)}))
-            figures = shared(server, path, limit or 16)
+            figures = shared(server, path, limit or 12)
             figures["speed kept"] = alone / figures["batch s"]
             figures["p95 over idle"] = figures["p95 ms"] / idle["p95 ms"]
             results[f"batch_concurrent {limit}" if limit else "default"] = figures

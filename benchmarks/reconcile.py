@@ -6,6 +6,7 @@ pass finds one replica in ten dead, orders their successors and publishes a new 
 
 import argparse
 import asyncio
+import logging
 import statistics
 import tempfile
 import time
@@ -62,6 +63,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15)
     rounds = parser.parse_args().rounds
+    # Each dead replica is still logged, to nowhere.
+    logging.getLogger().addHandler(logging.NullHandler())
     with tempfile.TemporaryDirectory() as folder:
         rows = {
             f"{size:,} replicas": asyncio.run(measure(Path(folder), size, rounds))

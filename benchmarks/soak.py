@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import json
 import random
+import re
 import sys
 import tempfile
 import threading
@@ -57,6 +58,16 @@ def usage_of(reply, streamed):
     if last != "[DONE]" or len({chunk.get("id") for chunk in chunks}) != 1:
         raise RuntimeError(f"A broken stream: {reply.text[-400:]}")
     return chunks[-1]["usage"]
+
+
+def open_files(processes):
+    """By kind, so that a difference between rounds can be told apart from a leak."""
+    kinds = Counter()
+    for process in processes:
+        for link in Path(f"/proc/{process.pid}/fd").iterdir():
+            with contextlib.suppress(FileNotFoundError):
+                kinds[re.sub(r":\[\d+\]$", "", link.readlink().name)] += 1
+    return kinds
 
 
 class Round:
@@ -134,9 +145,11 @@ class Round:
         engines = [psutil.Process(replica["pid"]) for replica in self.whole()]
         own = [psutil.Process(self.server.process.pid), *(engine.parent() for engine in engines)]
         expected = {*own, *(process for engine in engines for process in tree(engine.pid))}
+        files = open_files(own)
+        print(dict(files), file=sys.stderr)
         return {
             "MB": resident_mb(own),
-            "open files": sum(process.num_fds() for process in own),
+            "open files": files.total(),
             "strays": len(set(self.server.processes()) - expected),
         }
 

@@ -170,3 +170,11 @@ def test_an_interrupted_preparation_is_tried_again(database):
     paper.operations.deploy("m", spec())
     asyncio.run(paper.passes(8))
     assert states(paper) == ["starting"]
+
+
+@pytest.mark.parametrize(("given", "limit"), [(None, 12), (40, 40)])
+def test_batches_beside_people_are_held_to_a_few_rows_on_cpus(database, given, limit):
+    paper = Paper(database)
+    paper.operations.deploy("m", spec(batch_concurrent=given))
+    asyncio.run(paper.fill())
+    assert published(database).models[0].batch_concurrent == limit

@@ -7,8 +7,8 @@ from stoker.spec.plan import Target
 from stoker.spec.table import Capabilities, ModelEntry, ReleaseEntry, ReplicaEntry
 from stoker.store.models import ModelRow
 
-# A CPU is nearly as productive with this many as with any more, and each one lengthens its steps.
-_BATCH_ON_CPU = 16
+# Each row lengthens a CPU's steps. With this many, first tokens take under three times as long.
+_BATCH_ON_CPU = 12
 
 
 def entries(fleet: Fleet) -> list[ModelEntry]:
