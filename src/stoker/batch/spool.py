@@ -27,7 +27,7 @@ CREATE TABLE rows (
     number INTEGER PRIMARY KEY, line INTEGER, custom_id TEXT, plain INTEGER,
     route TEXT, model TEXT, carried BLOB, body BLOB
 );
-CREATE TABLE results (number INTEGER PRIMARY KEY, failed INTEGER, result BLOB);
+CREATE TABLE results (number INTEGER, failed INTEGER, result BLOB);
 """
 _REPEATED: Final = """
 SELECT line, custom_id, first FROM (
@@ -117,6 +117,8 @@ class Spool:
     def add_results(self, results: Iterable[tuple[int, bool, bytes]]) -> None:
         with self._using() as db:
             db.executemany("INSERT INTO results VALUES (?, ?, ?)", results)
+            # They come in no order, and a key kept up meanwhile would rewrite a page for each.
+            db.execute("CREATE UNIQUE INDEX IF NOT EXISTS by_number ON results (number)")
 
     def write_out(
         self,
