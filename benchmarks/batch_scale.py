@@ -25,10 +25,13 @@ def measure(count, folder):
     with instant_engines() as engines, stoker(engines, folder / f"home-{count}") as server:
         client = openai.OpenAI(base_url=f"{server.url}/v1", api_key=server.key)
         before = cpu_seconds(server.pid)
-        _, seconds = batches.run(client, path)
+        batch, seconds = batches.run(client, path)
         peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{server.pid}/status").read_text())
         return {
             "seconds": seconds,
+            "checking s": batch.in_progress_at - batch.created_at,
+            "running s": batch.finalizing_at - batch.in_progress_at,
+            "writing s": batch.completed_at - batch.finalizing_at,
             "rows/s": count / seconds,
             "CPU µs a row": (cpu_seconds(server.pid) - before) / count * 1e6,
             "peak MB": int(peak[1]) * 1024 / 1e6,
@@ -39,10 +42,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
     most = parser.parse_args().rows
-    with tempfile.TemporaryDirectory() as folder:
-        results = {f"{n:,} rows": measure(n, Path(folder)) for n in (most // 10, most)}
+    runs = []
+    for count in (most // 10, most, most // 10):
+        with tempfile.TemporaryDirectory() as folder:
+            runs.append(measure(count, Path(folder)))
+    before, whole, after = runs
+    tenth = {figure: (before[figure] + after[figure]) / 2 for figure in whole}
+    results = {f"{most // 10:,} rows": tenth, f"{most:,} rows": whole}
     report.table(results)
-    tenth, whole = results.values()
     targets = [
         report.target("rows a second", whole["rows/s"], at_least=3000),
         report.target("peak MB", whole["peak MB"], at_most=400),

@@ -1,6 +1,8 @@
 """A batch on Stoker beside `vllm run-batch`, with the same flags and start-up left out."""
 
+import argparse
 import random
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -19,8 +21,8 @@ DOCUMENTS, QUESTIONS, DOCUMENT_WORDS = 24, 4, 400
 CACHE = {"num-gpu-blocks-override": 48, "block-size": 128}
 
 
-def workloads():
-    chance = random.Random(1)
+def workloads(seed):
+    chance = random.Random(seed)
 
     def words(count):
         return " ".join(chance.choices(WORDS, k=count))
@@ -28,7 +30,7 @@ def workloads():
     documents = [words(DOCUMENT_WORDS) for _ in range(DOCUMENTS)]
     questions = [f"{text}\nQuestion: {words(8)}?" for text in documents for _ in range(QUESTIONS)]
     chance.shuffle(questions)
-    unrelated = [words(20) for _ in range(192)]
+    unrelated = [words(20) for _ in range(128)]
     return {
         name: [line(n, text, max_tokens=length, ignore_eos=True) for n, text in enumerate(texts)]
         for name, texts, length in [("documents", questions, 16), ("unrelated", unrelated, 32)]
@@ -69,29 +71,36 @@ def as_run_batch(process):
     return command, env, process.cpu_affinity()
 
 
+def compare(server, engine, path, stoker_first):
+    """Stoker's engine stays up, and idle, while `run-batch` has its turn."""
+    theirs = None if stoker_first else run_batch(engine, path)
+    batch, ours = batches.run(server.openai(), path)
+    theirs = theirs or run_batch(engine, path)
+    cached = batch.usage.input_tokens_details.cached_tokens / batch.usage.input_tokens
+    return {"Stoker s": ours, "run-batch s": theirs, "speed-up": theirs / ours, "cached": cached}
+
+
 def main():
-    results = {}
-    with tempfile.TemporaryDirectory() as name:
-        paths = {}
-        for kind, rows in workloads().items():
-            paths[kind] = Path(name, f"{kind}.jsonl")
-            paths[kind].write_bytes(jsonl(rows))
-        with Stoker(Path(name, "home")) as server:
-            server.start(models={"model": real.quick(args=CACHE)}, timeout=900)
-            engine = as_run_batch(psutil.Process(server.replicas("model")[0]["pid"]))
-            for kind, path in paths.items():
-                batch, seconds = batches.run(server.openai(), path)
-                cached = batch.usage.input_tokens_details.cached_tokens / batch.usage.input_tokens
-                results[kind] = {"Stoker s": seconds, "its cached share": cached}
-        for kind, path in paths.items():
-            results[kind]["run-batch s"] = run_batch(engine, path)
-            results[kind]["speed-up"] = results[kind]["run-batch s"] / results[kind]["Stoker s"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    turns, rounds = range(parser.parse_args().rounds), {}
+    with tempfile.TemporaryDirectory() as name, Stoker(Path(name, "home")) as server:
+        server.start(models={"model": real.quick(args=CACHE)}, timeout=900)
+        engine = as_run_batch(psutil.Process(server.replicas("model")[0]["pid"]))
+        for turn in turns:
+            for kind, rows in workloads(turn).items():
+                (path := Path(name, f"{kind}-{turn}.jsonl")).write_bytes(jsonl(rows))
+                rounds.setdefault(kind, []).append(compare(server, engine, path, turn % 2))
+    results = {
+        kind: {figure: statistics.median(run[figure] for run in runs) for figure in runs[0]}
+        for kind, runs in rounds.items()
+    }
     report.table(results)
     targets = [
         report.target(f"speed-up on {kind}", results[kind]["speed-up"], at_least=least)
         for kind, least in [("documents", 1.5), ("unrelated", 0.97)]
     ]
-    report.save("batch_speed", results | {"targets": targets})
+    report.save("batch_speed", results | {"rounds": rounds, "targets": targets})
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ def submit(client, path):
     return client.batches.create(input_file_id=file.id, endpoint=CHAT, completion_window="24h")
 
 
-def run(client, path, meanwhile=lambda batch: time.sleep(0.1)):
+def run(client, path, meanwhile=lambda batch: time.sleep(0.25)):
     """The ended batch, and its seconds. `meanwhile` is called until it ends."""
     began = time.monotonic()
     batch = submit(client, path)
