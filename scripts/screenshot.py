@@ -46,7 +46,7 @@ def main():
             browser = playwright.chromium.launch(
                 executable_path=shutil.which("chromium"), args=OFFLINE
             )
-            page = browser.new_page(viewport={"width": 1360, "height": 760})
+            page = browser.new_page(viewport={"width": 1360, "height": 730})
             page.goto(f"{server.url}/ui")
             page.get_by_label("Admin key").fill(server.admin_key)
             page.keyboard.press("Enter")
