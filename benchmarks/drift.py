@@ -33,6 +33,9 @@ from tests.support.waiting import free_port
 ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 10_000}}
 BF16, DUMMY = {"dtype": "bfloat16"}, {"load-format": "dummy"}
 
+# Stands for an engine that misreads the weights' config, so it is judged as if no flag had changed.
+MISREAD = "RoPE base a tenth of the right one, unasked"
+
 
 def cases(old, new):
     """A name, whether it should pass, and the two specs."""
@@ -47,7 +50,8 @@ def cases(old, new):
         ("New version, float32", True, *pair()),
         ("Dummy weights", False, *changed(DUMMY)),
         ("Template drops the user's message", False, *changed({"chat-template": DEAF})),
-        ("RoPE base a tenth of the right one", False, *changed({"hf-overrides": ROPE})),
+        (MISREAD, False, *changed({"hf-overrides": ROPE})),
+        ("The same RoPE base, asked for", True, *changed({"hf-overrides": ROPE})),
         ("float32 to bfloat16", True, *changed(BF16)),
         ("Embeddings, new version", True, *pair(real.EMBED)),
         ("Embeddings, dummy weights", False, *changed(DUMMY, real.EMBED)),
@@ -103,6 +107,7 @@ def main():
     parser.add_argument("--old", default=real.OLD_ENGINE)
     parser.add_argument("--new", default=real.ENGINE)
     parser.add_argument("--keep", type=Path, help="a folder that keeps readings between runs")
+    parser.add_argument("--only", default="", metavar="WORD", help="the cases with this word")
     options = parser.parse_args()
     settings, hardware = Settings(), detect()
     scratch = tempfile.TemporaryDirectory()
@@ -117,9 +122,12 @@ def main():
 
     results, rows, wrong = {}, {}, 0
     for name, sound, first, second in cases(options.old, options.new):
+        if options.only not in name:
+            continue
         old, before = measured(first)
         new, after = measured(second, before.menu)
-        checks = comparing.compare(before, after, comparing.intent_of(old, new))
+        intent = comparing.intent_of(old, old if name == MISREAD else new)
+        checks = comparing.compare(before, after, intent)
         failed = [check.name for check in checks if check.result == "failed"]
         wrong += sound == bool(failed)
         figures = {check.name: check.figures for check in checks if check.figures}
@@ -128,7 +136,8 @@ def main():
         rows |= {f"{name}: {check}": values for check, values in figures.items()}
     report.table(rows)
     target = report.target("wrong verdicts", wrong, at_most=0)
-    report.save("drift", {"cases": results, "targets": [target]})
+    if not options.only:
+        report.save("drift", {"cases": results, "targets": [target]})
 
 
 if __name__ == "__main__":
