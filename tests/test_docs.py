@@ -30,7 +30,6 @@ NOT_RUN = {
     r".*: (pip install|stoker engines install)": "It installs packages",
     r".*: (pytest|\.ci/run)": "It runs these tests",
     r".*: stoker serve ": "It would be a second server",
-    r".*: (\w+=\S+ )*python -m benchmarks": "It is a benchmark",
     r".*: (ray|sbatch|docker|sudo) ": "It needs a cluster, Docker or systemd",
     r"docs/availability.md: export STOKER_DB=": "It names another machine's database",
     r"docs/cluster.md: containers:": "It is for Kubernetes",
