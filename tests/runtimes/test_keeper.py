@@ -21,7 +21,9 @@ def test_killing_the_first_process_ends_the_whole_tree(local):
     os.kill(runtime.observe()[wanted.replica].pid, signal.SIGKILL)
     seen = runtime.reaches(wanted.replica, "exited")
     assert not alive([keeper, *tree])
-    assert seen.detail.startswith("The engine was killed by SIGKILL") and "memory" in seen.detail
+    assert seen.detail == (
+        "The engine was killed by SIGKILL: by someone, or by the system for lack of memory"
+    )
 
 
 def test_survivors_of_a_killed_keeper_are_found(local):
