@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from benchmarks.harness import batches, report
+from stoker.control.reconcile.table import BATCH_ON_CPU
 from tests.batch.support import CHAT, jsonl, line
 from tests.support import real
 from tests.support.fake_engine.language import WORDS
@@ -71,7 +72,7 @@ def main():
         results = {"batch alone": {"batch s": alone}, "person alone": idle}
         for limit in [None, *options.also]:
             server.run("apply", "-f", server.config({"model": real.quick(batch_concurrent=limit)}))
-            figures = shared(server, path, limit or 12)
+            figures = shared(server, path, limit or BATCH_ON_CPU)
             figures["speed kept"] = alone / figures["batch s"]
             figures["p95 over idle"] = figures["p95 ms"] / idle["p95 ms"]
             results[f"batch_concurrent {limit}" if limit else "default"] = figures

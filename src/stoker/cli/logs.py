@@ -24,7 +24,7 @@ def logs(
         client = options.connect()
         page = client.logs(name, replica=replica)
     except Unavailable as error:
-        folder = Home.from_environment().logs / "replicas"
+        folder = Home.from_environment().replica_logs
         if error.code == "no_server" and folder.exists():
             error.message += f"\nThis home's engines have their logs in {folder}."
         raise

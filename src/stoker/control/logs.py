@@ -60,7 +60,7 @@ class Logs:
 
     def _elsewhere(self, rows: list[ReplicaRow]) -> bool:
         """Whether they ran from another home. An engine may just have said nothing yet."""
-        led_here = (Home(self._settings.home.expanduser()).logs / "replicas").exists()
+        led_here = Home(self._settings.home.expanduser()).replica_logs.exists()
         return not led_here and any(row.pid for row in rows)
 
     def _replicas(self, name: str, replica: str | None) -> list[ReplicaRow]:

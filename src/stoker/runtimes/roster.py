@@ -51,7 +51,7 @@ class Hosted:
 class Roster(ABC):
     def __init__(self, settings: Settings) -> None:
         home = Home(settings.home.expanduser().absolute())
-        self._folders = Folders(home.run / "replicas", home.logs / "replicas")
+        self._folders = Folders(home.run / "replicas", home.replica_logs)
         self._members: dict[str, Member] = {}
 
     @abstractmethod

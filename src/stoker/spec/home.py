@@ -48,6 +48,10 @@ class Home:
         return self.root / "logs"
 
     @property
+    def replica_logs(self) -> Path:
+        return self.logs / "replicas"
+
+    @property
     def run(self) -> Path:
         return self.root / "run"
 

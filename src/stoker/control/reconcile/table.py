@@ -8,7 +8,7 @@ from stoker.spec.table import Capabilities, ModelEntry, ReleaseEntry, ReplicaEnt
 from stoker.store.models import ModelRow
 
 # Each row lengthens a CPU's steps. With this many, first tokens take under three times as long.
-_BATCH_ON_CPU = 12
+BATCH_ON_CPU = 12
 
 
 def entries(fleet: Fleet) -> list[ModelEntry]:
@@ -49,8 +49,8 @@ def _model(fleet: Fleet, model: ModelRow) -> ModelEntry:
 
 def _usual_batch_concurrent(fleet: Fleet, model: ModelRow) -> int | None:
     releases = (fleet.releases[target.release].release for target in model.targets)
-    on_cpu = [r for r in releases if r.kind == "vllm" and not r.on_gpu]
-    return _BATCH_ON_CPU if on_cpu else None
+    on_cpu = any(r.kind == "vllm" and not r.on_gpu for r in releases)
+    return BATCH_ON_CPU if on_cpu else None
 
 
 def _release(fleet: Fleet, target: Target) -> ReleaseEntry:
